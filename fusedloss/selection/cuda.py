@@ -1,0 +1,95 @@
+"""The binding of the CUDA selection, whose C interface is ``csrc/select.h``."""
+
+import ctypes
+import functools
+from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .tail import CUT_LENGTH, Tail, value_dtype
+
+LIBRARY_PATH = Path(__file__).with_name("libfusedloss_select.so")
+
+_FORMATS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
+_SIGNATURES = {
+    "fusedloss_probe": (c_int, []),
+    "fusedloss_error_text": (c_char_p, [c_int]),
+    "fusedloss_workspace_bytes": (c_int64, [c_int64, c_int]),
+    "fusedloss_sample_positions": (c_int64, [c_int64, c_void_p]),
+    "fusedloss_select": (
+        c_int,
+        [c_void_p, c_int64, c_int, c_void_p, c_double, c_int64, c_int, c_int, c_void_p, c_void_p, c_void_p, c_void_p],
+    ),
+}
+_BUILD = "with nvcc on PATH, reinstall fusedloss from source or run `python setup.py build_ext --inplace` in a checkout"
+_REMEDIES = {
+    35: "install an NVIDIA driver that supports the CUDA release it was built with (580 or newer for CUDA 13)",
+    100: "make a GPU visible to this process",
+    209: f"set CUDAARCHS to this GPU's architecture and, {_BUILD}",
+}
+
+
+@functools.cache
+def load_library(path: Path) -> ctypes.CDLL:
+    """Load the library at ``path`` and declare its functions."""
+    library = ctypes.CDLL(str(path))
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def library_problem(device: int = -1) -> str | None:
+    """Say why `select_cuda` cannot run on a GPU, by default the current one, and what to do. None if it can."""
+    if not LIBRARY_PATH.exists():
+        return f"the CUDA selection library is not built; {_BUILD}"
+    try:
+        library = load_library(LIBRARY_PATH)
+    except (OSError, AttributeError) as error:
+        return f"the CUDA selection library does not load ({error}); {_BUILD}"
+    with torch.cuda.device(device):
+        status = library.fusedloss_probe()
+    if status == 0:
+        return None
+    remedy = _REMEDIES.get(status, "check the NVIDIA driver with nvidia-smi")
+    return f"the CUDA selection library cannot run ({_describe(library, status)}); {remedy}"
+
+
+def select_cuda(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tensor, Tensor]:
+    """Queue the selection on torch's current stream for the items' device. It never waits for the device."""
+    library = load_library(LIBRARY_PATH)
+    length, item_format, device = items.shape[0], _FORMATS[items.dtype], items.get_device()
+    value = items.new_empty((), dtype=value_dtype(items))
+    cut = items.new_empty(CUT_LENGTH, dtype=torch.float64)
+    workspace_bytes = library.fusedloss_workspace_bytes(length, item_format)
+    # Torch hands a freed block only to later work on the same stream, so the workspace need not outlive this call.
+    workspace = items.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
+    with torch.cuda.device(device):
+        status = library.fusedloss_select(
+            items.data_ptr(),
+            length,
+            item_format,
+            None if count is None else count.data_ptr(),
+            tail.alpha or 0.0,
+            tail.item_limit(),
+            tail.exact,
+            tail.mean,
+            value.data_ptr(),
+            cut.data_ptr(),
+            None if workspace is None else workspace.data_ptr(),
+            current_stream(device),
+        )
+    if status:
+        raise RuntimeError(f"the CUDA selection failed: {_describe(library, status)}")
+    return value, cut
+
+
+def current_stream(device: int) -> int:
+    """The handle of torch's current stream, got as Inductor gets it: the public call builds a Stream object first."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def _describe(library: ctypes.CDLL, status: int) -> str:
+    return f"CUDA error {status}: {library.fusedloss_error_text(status).decode()}"
