@@ -10,6 +10,7 @@ from .radix import radix_boundary
 from .tail import Boundary, Tail, conclude, tail_size, value_dtype
 
 DIRECT_MAX = 2**14
+SHORT_TAIL_DIRECT_MAX = 2**17
 BLOCK = 2**18
 SAMPLE_MAX = 2**16
 
@@ -34,7 +35,9 @@ def sample_positions(length: int) -> Tensor:
 
 
 def _boundary(items: Tensor, rank: int) -> Boundary:
-    if items.shape[0] <= DIRECT_MAX:
+    length = items.shape[0]
+    # For up to a 64th of the items, topk keeps a heap instead of partitioning, and stays ahead for longer.
+    if length <= (SHORT_TAIL_DIRECT_MAX if rank * 64 <= length else DIRECT_MAX):
         return _direct_boundary(items, rank)
     boundary = _bracketed_boundary(items, rank)
     if boundary is None:

@@ -12,7 +12,7 @@ from .tail import CUT_LENGTH, Tail, value_dtype
 
 LIBRARY_PATH = Path(__file__).with_name("libfusedloss_select.so")
 
-_FORMATS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
+FORMATS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
 _SIGNATURES = {
     "fusedloss_probe": (c_int, []),
     "fusedloss_error_text": (c_char_p, [c_int]),
@@ -60,7 +60,7 @@ def library_problem(device: int = -1) -> str | None:
 def select_cuda(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tensor, Tensor]:
     """Queue the selection on torch's current stream for the items' device. It never waits for the device."""
     library = load_library(LIBRARY_PATH)
-    length, item_format, device = items.shape[0], _FORMATS[items.dtype], items.get_device()
+    length, item_format, device = items.shape[0], FORMATS[items.dtype], items.get_device()
     value = items.new_empty((), dtype=value_dtype(items))
     cut = items.new_empty(CUT_LENGTH, dtype=torch.float64)
     workspace_bytes = library.fusedloss_workspace_bytes(length, item_format)

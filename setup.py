@@ -1,0 +1,50 @@
+"""Packaging. CMakeLists.txt describes the native build; this file runs it, if there is a CUDA compiler."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+NVCC = os.environ.get("CUDACXX") or shutil.which("nvcc")
+
+
+class BuildWithCMake(build_ext):
+    """Builds a plain shared library, which ctypes loads, where setuptools expects an extension module."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def run(self) -> None:
+        if not NVCC:
+            self.warn("nvcc is not on PATH and CUDACXX is not set, so the CUDA selection library is left out")
+        super().run()
+
+    def build_extension(self, ext: Extension) -> None:
+        output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+        # A cache from an earlier build may name tools in an isolated environment that pip has since removed.
+        configure = ["cmake", "--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", self.build_temp]
+        subprocess.run([*configure, f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}"], check=True)
+        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+
+
+class WheelForAnyPython(bdist_wheel):
+    """The library ties a wheel to a platform, but to no Python version or ABI."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    # kernels/ has no __init__.py, so that it never shadows another project's top-level `kernels`.
+    packages=[*find_packages(include=["fusedloss", "fusedloss.*"]), "fusedloss.kernels"],
+    package_dir={"fusedloss": "fusedloss", "fusedloss.kernels": "kernels"},
+    package_data={"fusedloss": ["py.typed"], "fusedloss.kernels": ["*.json"]},
+    include_package_data=False,
+    ext_modules=[Extension("fusedloss.selection.libfusedloss_select", sources=[])] if NVCC else [],
+    cmdclass={"build_ext": BuildWithCMake, "bdist_wheel": WheelForAnyPython},
+)
