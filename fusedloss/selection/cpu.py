@@ -66,15 +66,15 @@ def _bracketed_boundary(items: Tensor, rank: int) -> Boundary | None:
 
     room = min(items.shape[0] // 2, items.shape[0] // 40 + BLOCK)
     under_high = items.new_tensor(high, dtype=value_dtype(items)).nextafter(items.new_tensor(-math.inf)).item()
-    reached, sum_reached, inside, pieces = 0, 0.0, 0, []
+    inside, pieces, per_block = 0, [], []
     for block, (marks, other_marks) in _blocks(items):
-        block_count, block_sum = _count_and_sum_above(block, under_high, marks)
-        reached, sum_reached = reached + block_count, sum_reached + block_sum
+        per_block.append(_count_and_sum_above(block, under_high, marks))
         pieces.append(_marked(block, torch.gt(block, low, out=other_marks).sub_(marks)).to(items.dtype))
         inside += pieces[-1].shape[0]
         if inside > room:
             return None
 
+    reached, sum_reached = _totals(per_block)
     if math.isnan(sum_reached) and _has_nan(items):
         return _NAN
     if rank <= reached:
@@ -102,11 +102,11 @@ def _pivots(items: Tensor, rank: int) -> tuple[float, float]:
 
 def _boundary_at(items: Tensor, rank: int, pivot: float) -> Boundary | None:
     """The boundary if its threshold is ``pivot``, as it is where many items tie."""
-    above, ties, sum_above = 0, 0, 0.0
+    ties, per_block = 0, []
     for block, (marks, _) in _blocks(items):
-        block_count, block_sum = _count_and_sum_above(block, pivot, marks)
-        above, sum_above = above + block_count, sum_above + block_sum
+        per_block.append(_count_and_sum_above(block, pivot, marks))
         ties += int(torch.eq(block, pivot, out=marks).sum())
+    above, sum_above = _totals(per_block)
     if math.isnan(sum_above) and _has_nan(items):
         return _NAN
     return Boundary(pivot, above, ties, sum_above) if above < rank <= above + ties else None
@@ -133,6 +133,12 @@ def _count_and_sum_above(block: Tensor, floor: float, marks: Tensor) -> tuple[in
     if not math.isfinite(total):
         total = kept.sum(dtype=torch.float64).item()
     return int(torch.gt(block, floor, out=marks).sum()), total
+
+
+def _totals(per_block: list[tuple[int, float]]) -> tuple[int, float]:
+    """Add up with torch's cascade sum: a running total over thousands of blocks would cost float64 its last digits."""
+    counts, sums = zip(*per_block, strict=True)
+    return sum(counts), torch.tensor(sums, dtype=torch.float64, device="cpu").sum().item()
 
 
 def _marked(block: Tensor, marks: Tensor) -> Tensor:

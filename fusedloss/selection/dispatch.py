@@ -25,10 +25,10 @@ def select(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tensor, Ten
 def select_traced(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tensor, Tensor]:
     """Select under ``torch.compile`` or ``torch.export``.
 
-    The graph calls `select` through the operator ``fusedloss::select``. A graph exported from CPU tensors sorts
-    instead, so that it loads without this package.
+    The graph calls `select` through the operator ``fusedloss::select``. A graph exported from CPU tensors in the
+    default, non-strict mode sorts instead, so that it loads without this package.
     """
-    if items.is_cuda or (items.is_cpu and not torch.compiler.is_exporting()):
+    if items.is_cuda or (items.is_cpu and torch.compiler.is_dynamo_compiling()):
         return select_operator(items, count, tail.alpha, tail.item_limit(), tail.exact, tail.mean)
     return select_torch(items, count, tail)
 
@@ -62,5 +62,5 @@ def _(items: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
 @select_operator.register_vmap
 def _(info: Any, in_dims: tuple[int | None, ...], items: Tensor, count: Tensor | None, *options: Any) -> Any:
     alpha, k, exact, mean = options
-    select_one = functools.partial(select_torch, tail=Tail(alpha, k or None, exact, mean))
-    return torch.vmap(select_one, in_dims[:2])(items, count), (0, 0)
+    rows = items.expand(info.batch_size, -1) if in_dims[0] is None else items.movedim(in_dims[0], 0)
+    return select_torch(rows, count, Tail(alpha, k or None, exact, mean)), (0, 0)

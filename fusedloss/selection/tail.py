@@ -67,7 +67,7 @@ def conclude(items: Tensor, boundary: Boundary, k: Scalar, masked: Scalar, tail:
     share_at = weight_at / _where(ties == 0, 1.0, ties)
     cut = [_where(threshold == 0, 0.0, threshold), share_above, share_at, k, above, ties]
     if isinstance(value, Tensor):
-        return value.to(value_dtype(items)), torch.stack(cut)
+        return value.to(value_dtype(items)), torch.stack(cut, dim=-1)
     return items.new_tensor(value, dtype=value_dtype(items)), items.new_tensor(cut, dtype=torch.float64)
 
 
