@@ -3,14 +3,19 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 ROOT = Path(__file__).resolve().parent
 NVCC = os.environ.get("CUDACXX") or shutil.which("nvcc")
+# An install goes on without the library if it cannot be built. `python setup.py build_ext` is there to build it.
+LIBRARY_REQUIRED = "build_ext" in sys.argv
+LIBRARY = Extension("fusedloss.selection.libfusedloss_select", sources=[], optional=not LIBRARY_REQUIRED)
 
 
 class BuildWithCMake(build_ext):
@@ -19,17 +24,16 @@ class BuildWithCMake(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"
 
-    def run(self) -> None:
-        if not NVCC:
-            self.warn("nvcc is not on PATH and CUDACXX is not set, so the CUDA selection library is left out")
-        super().run()
-
     def build_extension(self, ext: Extension) -> None:
         output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
         # A cache from an earlier build may name tools in an isolated environment that pip has since removed.
         configure = ["cmake", "--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", self.build_temp]
-        subprocess.run([*configure, f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}"], check=True)
-        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+        try:
+            subprocess.run([*configure, f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}"], check=True)
+            subprocess.run(["cmake", "--build", self.build_temp], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            needs = "the CUDA selection needs CMake 3.24, ninja, and nvcc 12.8 or newer on PATH or in CUDACXX"
+            raise CompileError(f"{needs}: {error}") from error
 
 
 class WheelForAnyPython(bdist_wheel):
@@ -45,6 +49,6 @@ setup(
     package_dir={"fusedloss": "fusedloss", "fusedloss.kernels": "kernels"},
     package_data={"fusedloss": ["py.typed"], "fusedloss.kernels": ["*.json"]},
     include_package_data=False,
-    ext_modules=[Extension("fusedloss.selection.libfusedloss_select", sources=[])] if NVCC else [],
+    ext_modules=[LIBRARY] if NVCC or LIBRARY_REQUIRED else [],
     cmdclass={"build_ext": BuildWithCMake, "bdist_wheel": WheelForAnyPython},
 )
