@@ -1,0 +1,46 @@
+"""The one place where a Triton kernel is launched."""
+
+from typing import Any
+
+import numpy
+import torch
+import triton
+
+# Triton reads this when it defines a kernel, so a later change would not take effect.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def compiler_options(warps: int) -> dict[str, Any]:
+    # The instruction budgets count on fused multiply-adds, which Triton is about to turn off by default.
+    return {"num_warps": warps, "enable_fp_fusion": True}
+
+
+def launch(
+    kernel: Any,
+    programs: int,
+    warps: int,
+    device: torch.device,
+    arguments: tuple[Any, ...],
+    compiled: dict[tuple[bool, ...], Any] | None = None,
+) -> None:
+    """Run `kernel` on the current stream of `device`. Triton itself would use the current device.
+
+    `compiled` is a cache for a caller whose launches can differ, to the compiler, only in the alignment of the tensors
+    in the first argument. It spares Triton's search for the right binary, which is most of a launch's Python time.
+    """
+    if INTERPRETED:
+        # The interpreter computes with NumPy, which warns of the infinities in the branches that `where` drops.
+        with numpy.errstate(all="ignore"):
+            kernel[(programs,)](*arguments)
+    elif device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            launch(kernel, programs, warps, device, arguments, compiled)
+    elif compiled is None or torch.version.hip:  # AMD's compiler also looks at the tensors' sizes.
+        kernel[(programs,)](*arguments, **compiler_options(warps))
+    else:
+        alignment = tuple([tensor.data_ptr() % 16 == 0 for tensor in arguments[0]])
+        runner = compiled.get(alignment)
+        if runner is None:
+            binary = kernel.warmup(*arguments, grid=(programs,), **compiler_options(warps))
+            runner = compiled[alignment] = binary[programs, 1, 1]
+        runner(*arguments)

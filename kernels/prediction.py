@@ -1,0 +1,57 @@
+"""Predict the upstream gradient on the device, so that forward can write the finished gradient.
+
+The hint is four float64 numbers: the value expected next (NaN for none), the last value seen, how often that came
+in a row, and how long a run it takes to be believed. `fusedloss/engine/hints.py` keeps the same rule for the host.
+"""
+
+import triton
+import triton.language as tl
+
+from .elementary import INF
+
+# The same compiled kernel runs in all three phases, so a recomputed gradient has the bits of a predicted one.
+FORWARD = tl.constexpr(0)
+CHECK = tl.constexpr(1)
+RECOMPUTE = tl.constexpr(2)
+
+
+@triton.jit
+def _same(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return (a.to(tl.int64, bitcast=True) == b.to(tl.int64, bitcast=True)) & (a == a)
+
+
+@triton.jit
+def _observe(hint: tl.tensor, upstream: tl.tensor, missed: tl.tensor) -> None:
+    run = tl.load(hint + 2)
+    needed = tl.load(hint + 3)
+    needed = tl.where(missed, tl.where(run >= needed + 4, 2, tl.minimum(2 * needed, 64)), needed)
+    run = tl.where(_same(tl.load(hint + 1), upstream), run + 1, 1)
+    tl.debug_barrier()
+    tl.store(hint, tl.where(run >= needed, upstream, INF - INF))
+    tl.store(hint + 1, upstream)
+    tl.store(hint + 2, run)
+    tl.store(hint + 3, needed)
+
+
+@triton.jit
+def resolve(
+    phase: tl.tensor, hint: tl.tensor, records: tl.tensor, actual: tl.tensor, THREADS: tl.constexpr
+) -> tl.tuple:
+    """The upstream value for this program, and whether it has gradients to write."""
+    program = tl.program_id(0)
+    if phase == FORWARD:
+        # One thread reads the hint for all: another stream may change it between two threads' reads.
+        lane = tl.arange(0, THREADS)
+        bits = tl.load(hint + lane, mask=lane == 0, other=0).to(tl.int64, bitcast=True)
+        upstream = tl.sum(bits).to(tl.float64, bitcast=True)
+        tl.store(records + program, upstream)
+        writes = upstream == upstream
+    else:
+        upstream = tl.load(actual).to(tl.float64)
+        writes = phase == RECOMPUTE
+        if phase == CHECK:
+            record = tl.load(records + program)
+            writes = ~_same(record, upstream)
+            if program == 0:
+                _observe(hint, upstream, writes & (record == record))
+    return upstream, writes

@@ -1,0 +1,85 @@
+"""Fit the polynomial tables. Run `python tools/fit_tables.py > kernels/tables.py`."""
+
+import textwrap
+from collections.abc import Callable
+
+import mpmath as mp
+
+mp.mp.dps = 40
+Function = Callable[[mp.mpf], mp.mpf]
+
+# Largest relative error of a fit, for half-precision, float32 and float64 results.
+TOLERANCES = (2e-5, 1e-7, 2e-16)
+
+# name: (meaning, function, start, end). The hypergeometric forms do not cancel near 0.
+POLYNOMIALS: dict[str, tuple[str, Function, float, float]] = {
+    "LOG1P": ("log(1 + x) / x", lambda x: mp.hyp2f1(1, 1, 2, -x), -0.2929, 0.4143),
+    "EXPREL": ("(exp(x) - 1) / x", lambda x: mp.hyp1f1(1, 2, x), -0.35, 0.35),
+    "EXPREL_SLOPE": ("((x - 1) exp(x) + 1) / x^2", lambda x: mp.hyp1f1(2, 3, x) / 2, -1, 1),
+    "EXP_TAIL": ("(exp(-x) - 1 + x) / x^2", lambda x: mp.hyp1f1(1, 3, -x) / 2, 0, 1),
+    "LOG_COSH": ("log(cosh(sqrt(x))) / x", lambda x: mp.log(mp.cosh(mp.sqrt(x))) / x, 1e-20, 1),
+    "TANH": ("tanh(sqrt(x)) / sqrt(x)", lambda x: mp.tanh(mp.sqrt(x)) / mp.sqrt(x), 1e-20, 1),
+}
+
+# log Z is singular at both ends of [0, 2]. A logarithm of the distance to each end smooths it.
+LOG_Z_MARGINS = (0.1, 1e-5)
+LOG_Z_TERMS = 32
+
+
+def shortest_fit(function: Function, start: float, end: float, tolerance: float) -> tuple[float, ...]:
+    """The Chebyshev interpolant of least degree within `tolerance`, highest power first."""
+    points = [(x, function(x)) for x in mp.linspace(start, end, 200)]
+    for terms in range(2, 40):
+        coefficients = mp.chebyfit(function, [start, end], terms)
+        if max(abs(mp.polyval(coefficients, x) / y - 1) for x, y in points) < tolerance:
+            return tuple(map(float, coefficients))
+    raise ArithmeticError("no fit of under 40 terms")
+
+
+def log_partition(alpha: mp.mpf) -> mp.mpf:
+    """log of the integral of exp(-rho) for Barron's rho, 0 < alpha < 2."""
+    b = 2 - alpha
+    breaks = [0, *(mp.mpf(10) ** k for k in range(-5, 25))]
+    return mp.log(2 * mp.quad(lambda x: mp.exp(-b / alpha * mp.expm1(alpha / 2 * mp.log1p(x * x / b))), breaks))
+
+
+def fit_log_partition() -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The map from alpha to (-1, 1), and the Chebyshev coefficients of log Z there."""
+    low, high = LOG_Z_MARGINS
+    start, end = mp.log(low / (2 + high)), mp.log((2 + low) / high)
+    # The ends stay just inside (-1, 1), where the slope of acos is finite.
+    middle, radius = (start + end) / 2, (end - start) / 2 * (1 + mp.mpf("1e-6"))
+    angles = [mp.pi * (k + 0.5) / LOG_Z_TERMS for k in range(LOG_Z_TERMS)]
+    odds = [mp.exp(middle + radius * mp.cos(angle)) for angle in angles]
+    values = [log_partition((z * (2 + high) - low) / (1 + z)) for z in odds]
+    series = [
+        (2 if k else 1) * mp.fdot(values, [mp.cos(k * angle) for angle in angles]) / LOG_Z_TERMS
+        for k in range(LOG_Z_TERMS)
+    ]
+    return (low, high, float(middle), float(radius)), tuple(map(float, series))
+
+
+def main() -> None:
+    print('"""Written by tools/fit_tables.py; do not edit.\n')
+    print("A table holds one polynomial each for half-precision, float32 and float64 results, highest power first.")
+    print('"""\n\n# fmt: off')
+    for name, (meaning, function, start, end) in POLYNOMIALS.items():
+        print(f"# {meaning} on [{round(start, 4)}, {end}]")
+        print_table(name, [shortest_fit(function, start, end, tolerance) for tolerance in TOLERANCES])
+    print("# 1/(k + 3)!, for the third divided difference of exp at points less than 2 apart")
+    series = [tuple(float(1 / mp.factorial(k + 3)) for k in reversed(range(terms))) for terms in (8, 10, 18)]
+    print_table("EXP_DIFFERENCE", series)
+    print("# (low, high, middle, radius), then the Chebyshev series of log Z, lowest order first, in")
+    print("# (log((alpha + low) / (2 - alpha + high)) - middle) / radius")
+    print_table("LOG_Z", list(fit_log_partition()))
+
+
+def print_table(name: str, rows: list[tuple[float, ...]]) -> None:
+    print(f"{name} = (")
+    for row in rows:
+        print(textwrap.fill(f"{row},", 120, initial_indent="    ", subsequent_indent="     ", break_on_hyphens=False))
+    print(")")
+
+
+if __name__ == "__main__":
+    main()
