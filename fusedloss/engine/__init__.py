@@ -1,0 +1,1 @@
+"""Everything between the public names and the kernels. Nothing here is public."""

@@ -1,0 +1,88 @@
+"""From the adaptive loss's stored latents to α, scale and the offset log(scale) + log Z(α)."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import tables
+from . import autograd, dispatch, probes
+from .elementary import widest
+
+# The largest float32 that is at most 2 - 1e-6. At 2 itself ∂ρ/∂α is infinite.
+LEARNED_ALPHA_CAP = 2 - 9 * 2**-23
+SCALE_FLOOR = 1e-8
+
+
+class Limits(NamedTuple):
+    low: float
+    high: float
+    cap: float
+    floor: float = SCALE_FLOOR
+
+
+def log_partition(alpha: Tensor) -> Tensor:
+    """log ∫ exp(-ρ(x; α, 1)) dx for α in [0, 2]."""
+    (low, high, middle, radius), series = tables.LOG_Z
+    angle = ((((alpha + low) / (2 + high - alpha)).log() - middle) / radius).acos()
+    orders = torch.arange(len(series), dtype=alpha.dtype, device=alpha.device)
+    return ((angle[..., None] * orders).cos() * torch.tensor(series, dtype=alpha.dtype, device=alpha.device)).sum(-1)
+
+
+def alpha_of(latent: Tensor, limits: Limits, dtype: torch.dtype) -> Tensor:
+    alpha = latent.to(widest(latent.device)).sigmoid() * (limits.high - limits.low) + limits.low
+    # The cap leaves the slope alone, or an α that once reached it could never come back.
+    return (alpha - (alpha.detach() - limits.cap).clamp(min=0)).to(dtype)
+
+
+def scale_of(latent: Tensor, dtype: torch.dtype) -> Tensor:
+    return (torch.nn.functional.softplus(latent.to(widest(latent.device)), threshold=40) + SCALE_FLOOR).to(dtype)
+
+
+def _torch_transform(latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype) -> tuple:
+    wide = widest(latent_alpha.device)
+    alpha, scale = alpha_of(latent_alpha, limits, dtype), scale_of(latent_scale, wide)
+    return alpha, scale.to(dtype), (scale.log() + log_partition(alpha.to(wide))).to(dtype)
+
+
+class _KernelTransform(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype) -> tuple:
+        from ..kernels.adaptive import transform
+
+        results = [latent_alpha.new_empty(latent_alpha.shape, dtype=dtype) for _ in range(3)]
+        transform([latent_alpha, latent_scale, *results, None, None], limits, backward=False)
+        ctx.save_for_backward(latent_alpha, latent_scale)
+        ctx.limits, ctx.dtype = limits, dtype
+        ctx.mark_non_differentiable(
+            *(x for x, need in zip(results, ctx.needs_input_grad[:2], strict=False) if not need)
+        )
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple:
+        from ..kernels.adaptive import transform
+
+        latents, needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        given = [i for i, x in enumerate(upstream) if x is not None]
+        if len(given) == 1 + sum(needs) and not any(autograd.needs_torch(x) for x in upstream if x is not None):
+            gradients = [x.new_empty(x.shape) if need else None for x, need in zip(latents, needs, strict=True)]
+            sources = [x if x is None else x.contiguous() for x in (*latents, *upstream)]
+            transform([*sources, *gradients], ctx.limits, backward=True)
+            return *gradients, None, None
+        differentiable = torch.is_grad_enabled()
+        with torch.enable_grad():
+            results = _torch_transform(*latents, ctx.limits, ctx.dtype)
+        wanted = [x for x, need in zip(latents, needs, strict=True) if need]
+        outputs, vectors = [results[i] for i in given], [upstream[i] for i in given]
+        found = iter(torch.autograd.grad(outputs, wanted, vectors, create_graph=differentiable, allow_unused=True))
+        return *(next(found) if need else None for need in needs), None, None
+
+
+def transform(latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype, backend: str) -> tuple:
+    """The parameters of the family `BARRON_LIKELIHOOD`, in `dtype`."""
+    plain = probes.is_eager() and probes.is_plain(latent_alpha) and probes.is_plain(latent_scale)
+    if plain and not latent_alpha.is_meta and dispatch.uses_kernels(backend, latent_alpha.device):
+        return _KernelTransform.apply(latent_alpha.contiguous(), latent_scale.contiguous(), limits, dtype)
+    return _torch_transform(latent_alpha, latent_scale, limits, dtype)

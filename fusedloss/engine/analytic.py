@@ -1,0 +1,105 @@
+"""A family's ρ as a differentiable torch operation whose first derivatives are the analytic ones.
+
+Autograd through the accurate formulas for ρ would be wrong at their clamps and selects. Higher derivatives come from
+autograd through the formulas for ψ and ∂ρ/∂parameter.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import probes
+from .families import Family
+
+
+def _parts(
+    family: Family, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Tensor]
+) -> Callable[[int, Tensor | None], Tensor]:
+    """A function that gives ρ (part 0) or its derivative by variable `part - 1`, times a factor."""
+    r, parameters = family.screen(variables[0], variables[1:])
+    # A dropped element is evaluated at 0, so that nothing it holds can reach a higher derivative.
+    curve = family.formula(r if keep is None else torch.where(keep, r, 0), *parameters)
+
+    def part(index: int, factor: Tensor | None) -> Tensor:
+        value = curve[index]()
+        if spare is not None:
+            value = torch.where(spare & ~value.isfinite(), 0, value)
+        if factor is not None:
+            value = factor * value
+        return value if keep is None else torch.where(keep, value, 0)
+
+    return part
+
+
+class _Reverse(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(family: Family, keep: Any, spare: Any, r: Tensor, first: Any, second: Any, third: Any) -> Tensor:
+        variables = [x for x in (r, first, second, third) if x is not None]
+        rho = _parts(family, keep, spare, variables)(0, None)
+        return rho.clone() if any(rho is x for x in variables) else rho
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.family = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        keep, spare, *slots = ctx.saved_tensors
+        part = _parts(ctx.family, keep, spare, [x for x in slots if x is not None])
+        gradients = [
+            part(1 + i, upstream).sum_to_size(x.shape) if ctx.needs_input_grad[3 + i] and upstream is not None else None
+            for i, x in enumerate(slots)
+        ]
+        return None, None, None, *gradients
+
+
+class _Both(_Reverse):
+    """Adds forward mode, which `torch.compile` refuses to trace."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _Reverse.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*inputs[1:])
+        # A tangent filled with zeros would turn an infinite derivative into NaN.
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        keep, spare, *slots = ctx.saved_tensors
+        with probes.nested_forward_ad():
+            variables = [torch.autograd.forward_ad.unpack_dual(x).primal for x in slots if x is not None]
+            part = _parts(ctx.family, keep, spare, variables)
+            first, *rest = [part(1 + i, tangent) for i, tangent in enumerate(tangents[3:]) if tangent is not None]
+            return sum(rest, first)
+
+
+def _expansion(family: Family, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Tensor]) -> Tensor:
+    """ρ plus terms of value 0 that carry its derivatives, for tracers that keep no custom backward."""
+    fixed = [x.detach() for x in variables]
+    part = _parts(family, keep, spare, fixed)
+    result = rho = part(0, None)
+    steps = [x - torch.where(x0.isfinite(), x0, 0) for x, x0 in zip(variables, fixed, strict=True)]
+    transformed = probes.is_transformed()
+    if transformed:
+        # Slopes taken halfway along the step make second derivatives right as well.
+        part = _parts(family, keep, spare, [x0 + step / 2 for x0, step in zip(fixed, steps, strict=True)])
+    for i, step in enumerate(steps[: 1 + len(family.parameters)]):
+        if i == 0 or transformed or step.requires_grad:
+            change = part(1 + i, step)
+            # An infinite residual is its own step. That is of use where it leaves an infinite ρ unchanged.
+            result = result + torch.where((change == 0) | (change == rho), change, 0)
+    return result
+
+
+def rho(family: Family, r: Tensor, parameters: Sequence[Tensor], keep: Tensor | None, spare: Tensor | None) -> Tensor:
+    """ρ(r) where `keep` holds, else 0. Where `spare` holds, derivatives that are not finite count as 0."""
+    compiling = torch.compiler.is_compiling()
+    if probes.is_recorded() or (compiling and probes.is_transformed()):
+        return _expansion(family, keep, spare, [r, *parameters])
+    slots = [*parameters, None, None, None][:3]
+    return (_Reverse if compiling else _Both).apply(family, keep, spare, r, *slots)

@@ -1,0 +1,90 @@
+"""Losses over the joined batches of a process group, built on the local ones."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import selection
+from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, PRED, WEIGHTS
+from . import dispatch, probes, reference
+from .families import UNIT, Family
+from .hints import Hint
+from .problem import check_divisor, describe
+
+
+class _Joined(torch.autograd.Function):
+    """The group's result in place of this rank's share of it.
+
+    All ranks hold the same upstream gradient, so backward exchanges nothing. It multiplies by the number of ranks,
+    which DistributedDataParallel's averaging takes out again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, share: Tensor, joined: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        return joined.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        if torch.is_grad_enabled():
+            raise ValueError("group supports first derivatives only, got create_graph=True; use group=None")
+        return upstream * ctx.ranks, None, None
+
+
+def _refuse_transforms() -> None:
+    if probes.is_transformed():
+        raise ValueError("group works in eager mode only, got a call under torch.func or forward AD; use group=None")
+
+
+def _detached(inputs: list[Any]) -> list[Any]:
+    return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
+
+
+def _local_denominator(family: Family, inputs: list[Any], normalize: str, backend: str) -> Tensor:
+    counted = _detached(inputs[: PARAMETERS.start])
+    counted[WEIGHTS] = weights = inputs[WEIGHTS] if normalize == "weights" else None
+    if weights is not None and weights.requires_grad and torch.is_grad_enabled():
+        # An element of weight 0 whose ρ is not finite gives its weight no gradient, through the denominator either.
+        rho = dispatch.loss(
+            family, _detached([*inputs[:MASK], None, None, *inputs[DENOMINATOR:]]), "none", None, backend, None
+        )
+        alive = dispatch.loss(UNIT, [*counted[:WEIGHTS], None, "weights"], "none", None, backend, None) != 0
+        weighted = weights.reshape(weights.shape + (1,) * (rho.dim() - weights.dim())) != 0
+        counted[MASK] = alive & (weighted | rho.isfinite())
+    return dispatch.loss(UNIT, counted, "sum", None, backend, None)
+
+
+@probes.never_compiled
+def loss(family: Family, inputs: list[Any], reduction: str, group: Any, backend: str, hint: Hint | None) -> Tensor:
+    """The global sum or mean, with one all-reduce of two numbers."""
+    _refuse_transforms()
+    problem = describe(family, inputs, reduction, None, backend)
+    given, inputs[DENOMINATOR] = inputs[DENOMINATOR], "weights"
+    if problem.normalize == "given" and not isinstance(given, Tensor):
+        given = inputs[PRED].new_full((), check_divisor(given, problem.dtype), dtype=torch.float64)
+    total = dispatch.loss(family, inputs.copy(), "sum", None, backend, hint).double()
+    if problem.normalize in ("weights", "valid"):
+        count = _local_denominator(family, inputs, problem.normalize, backend).double()
+    else:
+        count = total.new_full((), problem.slice_size)
+    share = torch.stack([total, count])
+    joined = share.detach().clone()
+    dist.all_reduce(joined, group=group)
+    total, count = _Joined.apply(share, joined, dist.get_world_size(group))
+    if problem.normalize is not None:
+        total = reference.divide(total, given if problem.normalize == "given" else count)
+    return total.to(problem.dtype, copy=True)
+
+
+@probes.never_compiled
+def cvar(
+    family: Family, inputs: list[Any], dim: Any, tail: selection.Tail, group: Any, backend: str, alone: str
+) -> Tensor:
+    """The tail of all ranks' items."""
+    _refuse_transforms()
+    value = dispatch.cvar(
+        family, inputs, dim, backend, lambda items, count: selection.select_across(items, count, tail, group), alone
+    )
+    return _Joined.apply(value, value.detach(), dist.get_world_size(group))

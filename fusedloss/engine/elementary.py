@@ -1,0 +1,110 @@
+"""Helpers for the torch formulas, whose parameters may be numbers or tensors.
+
+On the CPU `torch.where` costs as much as 25 multiplications, and a comparison as much as 4, so these avoid both
+where they can.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import probes
+
+Value = Tensor | float
+# ρ, ψ and then ∂ρ/∂parameter for each parameter, each computed when it is called.
+Curve = tuple[Callable[[], Any], ...]
+
+# Beyond this size 1 + y² equals y² in every dtype, and up to it y² stays far from overflow.
+FAR = 1e15
+
+
+def at_most(x: Any, bound: float) -> Any:
+    return x.clamp(max=bound) if isinstance(x, Tensor) else min(x, bound)
+
+
+def at_least(x: Any, bound: float) -> Any:
+    return x.clamp(min=bound) if isinstance(x, Tensor) else max(x, bound)
+
+
+def clip(x: Tensor, bound: Value) -> Tensor:
+    """`x` within ±bound, with a slope of 1 at the bound itself."""
+    if not probes.can_read(x) or torch.is_grad_enabled():
+        bound = as_tensor(x, bound)
+        return torch.where(x > bound, bound, torch.where(x < -bound, -bound, x))
+    return x.clamp(max=bound).clamp_(min=-bound) if isinstance(bound, Tensor) else x.clamp(-bound, bound)
+
+
+def largest(like: Tensor) -> float:
+    return torch.finfo(like.dtype).max
+
+
+def as_tensor(like: Tensor, x: Value) -> Tensor:
+    return x if isinstance(x, Tensor) else like.new_full((), x)
+
+
+def select(like: Tensor, condition: Tensor | bool, chosen: Value, other: Value) -> Any:
+    """`torch.where` for parameters. A tensor result has the dtype of `like`."""
+    if not isinstance(condition, Tensor):
+        return chosen if condition else other
+    return torch.where(condition, as_tensor(like, chosen), as_tensor(like, other))
+
+
+def known_below(x: Value, limit: float) -> bool:
+    """True only if all of `x` is below `limit`, so that the care for larger values can be skipped."""
+    if not isinstance(x, Tensor):
+        return x < limit
+    return probes.can_read(x) and x.amax().item() < limit
+
+
+def known_never(condition: Tensor | bool) -> bool:
+    """True only if a condition on the parameters holds nowhere."""
+    if not isinstance(condition, Tensor):
+        return not condition
+    return probes.can_read(condition) and not condition.any()
+
+
+def indicator(compare: Callable[..., Tensor], x: Tensor, other: Value) -> Tensor:
+    """A comparison as 0 or 1 in the dtype of `x`."""
+    if probes.can_read(x):
+        return compare(x, other, out=torch.empty_like(x))
+    return compare(x, other).to(x.dtype)
+
+
+def blend(flag: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`torch.where` on an indicator. Each side must be finite where the other is taken."""
+    return torch.addcmul(flag * chosen, 1 - flag, other)
+
+
+def row(table: tuple[tuple[float, ...], ...], like: Tensor) -> tuple[float, ...]:
+    """The coefficients in a table of `kernels/tables.py` for the dtype of `like`."""
+    return table[2 if like.dtype == torch.float64 else 1]
+
+
+def polynomial(x: Tensor, table: tuple[tuple[float, ...], ...]) -> Tensor:
+    first, *rest = row(table, x)
+    result = x.new_full((), first)
+    for coefficient in rest:
+        result = torch.addcmul(x.new_full((), coefficient), result, x)
+    return result
+
+
+def log1p_square(y: Tensor, square: Tensor, tame: bool) -> Tensor:
+    """log(1 + y²) with one logarithm and no overflow. `tame` promises |y| < FAR."""
+    if tame:
+        return square.log1p()
+    size = y.abs()
+    far = size > FAR
+    log = torch.where(far, size, square).log1p()
+    return torch.where(far, 2 * log, log)
+
+
+def sign(x: Tensor) -> Tensor:
+    """`torch.sign`, except that NaN stays NaN."""
+    return x.sign() + x.detach().clamp(0, 0)
+
+
+def widest(device: torch.device) -> torch.dtype:
+    """The most precise dtype that a device computes in."""
+    return torch.float32 if device.type == "mps" else torch.float64

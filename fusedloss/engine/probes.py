@@ -1,0 +1,56 @@
+"""What torch is doing around a call. Every use of a private torch name is here, pinned by `tests/test_probes.py`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward AD is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_recorded() -> bool:
+    """Whether the operations are being recorded for autograd to differentiate later, one by one."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def is_eager() -> bool:
+    """Whether operations simply run, unseen by any tracer or transform."""
+    if torch.compiler.is_compiling() or is_transformed() or torch._C._is_tracing():
+        return False
+    return not torch._C._len_torch_dispatch_stack() or not (
+        torch._C._get_dispatch_mode(_PROXY_MODE) or torch._C._get_dispatch_mode(_FAKE_MODE)
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds its values. Subclasses, batched, lazily negated and zero tensors do not."""
+    return type(tensor) in _PLAIN and torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on the tensor's values at no cost and with no harm."""
+    return is_eager() and tensor.is_cpu and is_plain(tensor) and tensor.numel() > 0
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether saved tensors are being dropped or offloaded, as under activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def nested_forward_ad() -> Any:
+    """A context for a `jvp` method. Without it torch takes that method's own forward derivative to be 0."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def never_compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`torch.compiler.disable`, without importing the compiler before the first call."""
+    return torch._disable_dynamo(function)
