@@ -1,0 +1,381 @@
+"""The losses as functions of the residual r = target - y_pred.
+
+All but `cvar` take these arguments:
+
+y_pred, target
+    Tensors of one rank. Axes of size 1 broadcast on either side.
+the family's parameters
+    Each a number, a 0-d tensor, or a tensor of full rank that broadcasts, such as `[B, 1, 1, 1]` for one per sample.
+mask, weights
+    They broadcast to the loss's shape, lined up with its leading axes: `[B]` is per sample. An element that is masked
+    out (0) or has weight 0 adds exactly 0 to the value and the gradients, even if it holds NaN.
+reduction
+    "none" gives mask · weights · ρ for each element, "sum" their sum, and "mean" that sum over a denominator.
+dim
+    The axes to reduce; all by default. Each slice has its own denominator.
+normalize
+    A mean's denominator: "weights" (Σ mask · weights), "valid" (Σ mask), "numel", a number or a 0-d tensor. A
+    denominator of 0 gives 0.
+group
+    A `torch.distributed` process group, for the sum or mean over all its ranks' batches.
+backend
+    "auto" runs the Triton kernels on CUDA tensors and torch elsewhere, "torch" the reference, and "triton" the
+    kernels or else raises.
+"""
+
+from torch import Tensor
+
+from . import selection
+from .engine import calls, checks, families
+from .engine.types import Dim, Group, Normalize, Value
+
+__all__ = [
+    "barron_loss",
+    "cauchy_loss",
+    "charbonnier_loss",
+    "cvar",
+    "expectile_loss",
+    "huber_loss",
+    "l1_loss",
+    "log_cosh_loss",
+    "mse_loss",
+    "pseudo_huber_loss",
+    "quantile_huber_loss",
+    "quantile_loss",
+    "smooth_l1_loss",
+    "tukey_biweight_loss",
+]
+
+
+def mse_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Squared error, r². The best choice for Gaussian noise, and the worst for outliers.
+
+    >>> mse_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize]
+    return calls.loss(families.MSE, inputs, reduction, dim, group, backend)
+
+
+def l1_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Absolute error, |r|, which fits the median. Its gradient at r = 0 is 0.
+
+    >>> l1_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize]
+    return calls.loss(families.L1, inputs, reduction, dim, group, backend)
+
+
+def huber_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    delta: Value = 1.0,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """r²/2 up to `delta`, then `delta` · (|r| - `delta`/2). `delta` may be inf.
+
+    Huber (1964), Robust estimation of a location parameter.
+
+    >>> huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, delta]
+    return calls.loss(families.HUBER, inputs, reduction, dim, group, backend)
+
+
+def smooth_l1_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    beta: Value = 1.0,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Huber's loss at `beta`, divided by `beta`. At `beta` = 0 it is L1.
+
+    Girshick (2015), Fast R-CNN.
+
+    >>> smooth_l1_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, beta]
+    return calls.loss(families.SMOOTH_L1, inputs, reduction, dim, group, backend)
+
+
+def pseudo_huber_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    delta: Value = 1.0,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """δ²(√(1 + (r/δ)²) - 1): Huber's loss with every derivative continuous.
+
+    >>> pseudo_huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, delta]
+    return calls.loss(families.PSEUDO_HUBER, inputs, reduction, dim, group, backend)
+
+
+def cauchy_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    c: Value = 1.0,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """log(1 + (r/c)²). An outlier's pull fades as 1/r. It is not convex, so warm up with a convex loss.
+
+    >>> cauchy_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, c]
+    return calls.loss(families.CAUCHY, inputs, reduction, dim, group, backend)
+
+
+def tukey_biweight_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    c: Value = 4.685,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """c²/6 · (1 - (1 - (r/c)²)³) up to `c`, then constant. Beyond `c` there is no gradient, so warm up first.
+
+    Beaton and Tukey (1974), The fitting of power series, meaning polynomials.
+
+    >>> tukey_biweight_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), c=3.0, reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, c]
+    return calls.loss(families.TUKEY_BIWEIGHT, inputs, reduction, dim, group, backend)
+
+
+def barron_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    alpha: Value = 1.0,
+    scale: Value = 1.0,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """b/α · ((x²/b + 1)^(α/2) - 1), with x = r / `scale` and b = |α - 2|.
+
+    α = 2 is x²/2, 1 is pseudo-Huber, 0 is Cauchy, -2 is Geman-McClure and -inf is Welsch.
+
+    Barron (2019), A general and adaptive robust loss function.
+
+    >>> barron_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), alpha=-2.0, reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, alpha, scale]
+    return calls.loss(families.BARRON, inputs, reduction, dim, group, backend)
+
+
+def log_cosh_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    scale: Value = 1.0,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """log cosh(`scale` · r): quadratic near 0 and linear beyond 1 / `scale`.
+
+    >>> log_cosh_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, scale]
+    return calls.loss(families.LOG_COSH, inputs, reduction, dim, group, backend)
+
+
+def charbonnier_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    eps: Value = 1e-3,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """√(r² + `eps`²): L1 with its corner rounded.
+
+    Charbonnier et al. (1994), Two deterministic half-quadratic regularization algorithms for computed imaging.
+
+    >>> charbonnier_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, eps]
+    return calls.loss(families.CHARBONNIER, inputs, reduction, dim, group, backend)
+
+
+def quantile_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    quantile: Value = 0.5,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """max(q·r, (q - 1)·r), which fits the q-th quantile. Its ψ at r = 0 is q - 1/2.
+
+    Koenker and Bassett (1978), Regression quantiles.
+
+    >>> quantile_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), quantile=0.75, reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, quantile]
+    return calls.loss(families.QUANTILE, inputs, reduction, dim, group, backend)
+
+
+def expectile_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    expectile: Value = 0.5,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """2·|τ - [r < 0]|·r², which fits the τ-th expectile. At τ = 0.5 it is the squared error.
+
+    Newey and Powell (1987), Asymmetric least squares estimation and testing.
+
+    >>> expectile_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), expectile=0.75, reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, expectile]
+    return calls.loss(families.EXPECTILE, inputs, reduction, dim, group, backend)
+
+
+def quantile_huber_loss(
+    y_pred: Tensor,
+    target: Tensor,
+    quantile: Value = 0.5,
+    delta: Value = 1.0,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    dim: Dim = None,
+    normalize: Normalize = "weights",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """|q - [r < 0]| times Huber's loss.
+
+    Dabney et al. (2018), Distributional reinforcement learning with quantile regression.
+
+    >>> quantile_huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), quantile=0.75, reduction="none")
+    @@
+    """
+    inputs = [y_pred, target, mask, weights, normalize, quantile, delta]
+    return calls.loss(families.QUANTILE_HUBER, inputs, reduction, dim, group, backend)
+
+
+def cvar(
+    losses: Tensor,
+    alpha: float | None = None,
+    mask: Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    k: int | None = None,
+    tail: str = "ceil",
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """The mean or sum of the worst elements of any loss tensor: the fraction `alpha` of them, or `k` of them.
+
+    Of n unmasked elements, `tail="ceil"` takes ⌈alpha · n⌉, and "exact" takes alpha · n with a fractional share of the
+    last. Elements tied at the threshold share their weight equally.
+
+    Rockafellar and Uryasev (2000), Optimization of conditional value-at-risk.
+
+    >>> cvar(torch.tensor([10.0, 6.0, 3.0, 1.0, 0.0]), alpha=0.4)
+    tensor(8.)
+    """
+    checks.choice("reduction", reduction, ("mean", "sum"))
+    checks.choice("tail", tail, checks.TAILS)
+    if (alpha is None) == (k is None):
+        raise ValueError(f"give exactly one of alpha and k, got alpha={alpha!r} and k={k!r}")
+    size = (checks.tail_fraction(alpha), None) if k is None else (None, checks.tail_length(k))
+    worst = selection.Tail(*size, tail == "exact", reduction == "mean")
+    return calls.cvar(families.IDENTITY, [None, losses, mask, None, "weights"], None, worst, group, backend, "losses")

@@ -1,0 +1,319 @@
+"""One module for each family. `fusedloss.functional` describes the arguments."""
+
+from typing import Any
+
+from ..engine import families
+from ..engine.types import Dim, Group, Normalize, Value
+from .base import FamilyLoss
+
+
+class WeightedMSELoss(FamilyLoss):
+    """`functional.mse_loss` as a module.
+
+    >>> WeightedMSELoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.MSE
+
+    def __init__(
+        self,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+
+
+class WeightedL1Loss(FamilyLoss):
+    """`functional.l1_loss` as a module.
+
+    >>> WeightedL1Loss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.L1
+
+    def __init__(
+        self,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+
+
+WeightedMAELoss = WeightedL1Loss
+
+
+class WeightedHuberLoss(FamilyLoss):
+    """`functional.huber_loss` as a module.
+
+    >>> WeightedHuberLoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.HUBER
+
+    def __init__(
+        self,
+        reduction: str = "mean",
+        delta: Value = 1.0,
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        self.delta = delta
+
+
+class WeightedSmoothL1Loss(FamilyLoss):
+    """`functional.smooth_l1_loss` as a module.
+
+    >>> WeightedSmoothL1Loss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.SMOOTH_L1
+
+    def __init__(
+        self,
+        reduction: str = "mean",
+        beta: Value = 1.0,
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        self.beta = beta
+
+
+class PseudoHuberLoss(FamilyLoss):
+    """`functional.pseudo_huber_loss` as a module.
+
+    >>> PseudoHuberLoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.PSEUDO_HUBER
+
+    def __init__(
+        self,
+        delta: Value = 1.0,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        self.delta = delta
+
+
+class CauchyLoss(FamilyLoss):
+    """`functional.cauchy_loss` as a module. `scale` is another name for `c`, which defaults to 1.
+
+    >>> CauchyLoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.CAUCHY
+
+    def __init__(
+        self,
+        c: Value | None = None,
+        scale: Value | None = None,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        if c is not None and scale is not None:
+            raise ValueError(f"scale is another name for c, so give only one, got c={c!r} and scale={scale!r}")
+        self.c = c if c is not None else scale if scale is not None else 1.0
+
+    @property
+    def scale(self) -> Value:
+        return self.c
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__("c" if name == "scale" else name, value)
+
+
+class TukeyBiweightLoss(FamilyLoss):
+    """`functional.tukey_biweight_loss` as a module.
+
+    >>> TukeyBiweightLoss(c=3.0)(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.TUKEY_BIWEIGHT
+
+    def __init__(
+        self,
+        c: Value = 4.685,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        self.c = c
+
+
+class BarronLoss(FamilyLoss):
+    """`functional.barron_loss` as a module.
+
+    >>> BarronLoss(alpha=-2.0)(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.BARRON
+
+    def __init__(
+        self,
+        alpha: Value = 1.0,
+        scale: Value = 1.0,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        self.alpha = alpha
+        self.scale = scale
+
+
+class LogCoshLoss(FamilyLoss):
+    """`functional.log_cosh_loss` as a module.
+
+    >>> LogCoshLoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.LOG_COSH
+
+    def __init__(
+        self,
+        scale: Value = 1.0,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        self.scale = scale
+
+
+class CharbonnierLoss(FamilyLoss):
+    """`functional.charbonnier_loss` as a module.
+
+    >>> CharbonnierLoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.CHARBONNIER
+
+    def __init__(
+        self,
+        eps: Value = 1e-3,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        self.eps = eps
+
+
+class QuantileLoss(FamilyLoss):
+    """`functional.quantile_loss` as a module.
+
+    >>> QuantileLoss(quantile=0.75)(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.QUANTILE
+
+    def __init__(
+        self,
+        quantile: Value = 0.5,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        self.quantile = quantile
+
+
+class ExpectileLoss(FamilyLoss):
+    """`functional.expectile_loss` as a module.
+
+    >>> ExpectileLoss(expectile=0.75)(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.EXPECTILE
+
+    def __init__(
+        self,
+        expectile: Value = 0.5,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        self.expectile = expectile
+
+
+class QuantileHuberLoss(FamilyLoss):
+    """`functional.quantile_huber_loss` as a module.
+
+    >>> QuantileHuberLoss(quantile=0.75)(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
+    @@
+    """
+
+    family = families.QUANTILE_HUBER
+
+    def __init__(
+        self,
+        quantile: Value = 0.5,
+        delta: Value = 1.0,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(reduction, dim, normalize, group, backend)
+        self.quantile = quantile
+        self.delta = delta

@@ -1,0 +1,76 @@
+"""torch's conventions for broadcasting, result dtypes, weights and empty means, around the engine."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine import calls, checks, families
+from ..engine.families import Family
+from ..engine.hints import Hint
+from ..engine.problem import autocasts
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    if size_average is None and reduce is None:
+        return reduction
+    return torch.nn.MSELoss(size_average, reduce).reduction
+
+
+def _at_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
+
+
+def loss(
+    family: Family,
+    input: Tensor,
+    target: Tensor,
+    reduction: str,
+    weight: Tensor | None,
+    hint: Hint | None,
+    *parameters: float,
+) -> Tensor:
+    checks.tensor("input", input)
+    checks.tensor("target", target)
+    shape = input.shape
+    dtype = torch.promote_types(input.dtype, target.dtype)
+    if not input.is_floating_point():
+        checks.tensor("target, if input has an integer dtype,", target, floating=True)
+        input = input.to(dtype)
+    elif family is families.HUBER:
+        dtype = input.dtype
+    if target.shape != shape:
+        warnings.warn(
+            f"Using a target size ({target.shape}) that is different to the input size ({shape}). "
+            "They are broadcast against each other, which is rarely what was meant.",
+            stacklevel=3,
+        )
+        rank = max(input.dim(), target.dim())
+        input, target = _at_rank(input, rank), _at_rank(target, rank)
+
+    normalize: Any = "weights"
+    if weight is not None:
+        checks.tensor("weight", weight)
+        if weight.shape != shape:
+            raise ValueError(f"weight must have the shape of input, {list(shape)}, got {list(weight.shape)}")
+        if weight.is_floating_point() and (weight.dim() or not input.dim()):
+            dtype = torch.promote_types(dtype, weight.dtype)
+        weight = _at_rank(weight, input.dim())
+        if reduction == "mean" and family is families.HUBER:
+            normalize = "numel"
+        elif reduction == "mean" and weight.shape != target.shape:
+            # torch divides by the weights' sum as they were given, however far they are broadcast.
+            normalize = weight.sum(dtype=torch.promote_types(dtype, torch.float32))
+        elif reduction == "none":
+            input = input.to(dtype)
+    if dtype.itemsize < 4 and autocasts(input):
+        dtype = torch.float32
+
+    result = calls.loss(
+        family, [input, target, None, weight, normalize, *parameters], reduction, None, None, "auto", hint
+    )
+    if reduction == "mean" and (input.numel() == 0 or target.numel() == 0):
+        result = result + math.nan
+    return result if result.dtype == dtype else result.to(dtype)

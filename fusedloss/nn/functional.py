@@ -1,0 +1,70 @@
+"""Drop-ins for the regression losses of `torch.nn.functional`, with torch's signatures and results."""
+
+from torch import Tensor
+
+from ..engine import families
+from . import adapter
+
+__all__ = ["huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss"]
+
+
+def mse_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.mse_loss`. A weighted mean divides by the weights' sum.
+
+    >>> mse_loss(torch.zeros(2), torch.tensor([1.0, 3.0]))
+    tensor(5.)
+    """
+    reduction = adapter.legacy_reduction(size_average, reduce, reduction)
+    return adapter.loss(families.MSE, input, target, reduction, weight, None)
+
+
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.l1_loss`. A weighted mean divides by the weights' sum.
+
+    >>> l1_loss(torch.zeros(2), torch.tensor([1.0, 3.0]))
+    tensor(2.)
+    """
+    reduction = adapter.legacy_reduction(size_average, reduce, reduction)
+    return adapter.loss(families.L1, input, target, reduction, weight, None)
+
+
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
+) -> Tensor:
+    """`torch.nn.functional.huber_loss`. A weighted mean divides by the element count.
+
+    >>> huber_loss(torch.zeros(2), torch.tensor([1.0, 3.0]))
+    tensor(1.5000)
+    """
+    return adapter.loss(families.HUBER, input, target, reduction, weight, None, delta)
+
+
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
+    """`torch.nn.functional.smooth_l1_loss`.
+
+    >>> smooth_l1_loss(torch.zeros(2), torch.tensor([1.0, 3.0]), beta=2.0)
+    tensor(1.1250)
+    """
+    reduction = adapter.legacy_reduction(size_average, reduce, reduction)
+    return adapter.loss(families.SMOOTH_L1, input, target, reduction, None, None, beta)

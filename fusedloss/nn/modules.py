@@ -1,0 +1,70 @@
+"""Drop-ins for the regression losses of `torch.nn`. Each subclasses its original and replaces only `forward`."""
+
+import torch
+from torch import Tensor
+
+from ..engine import families
+from ..engine.hints import Hint
+from . import adapter
+
+
+class MSELoss(torch.nn.MSELoss):
+    """`torch.nn.MSELoss`.
+
+    >>> MSELoss()(torch.zeros(2), torch.tensor([1.0, 3.0]))
+    tensor(5.)
+    """
+
+    def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
+        super().__init__(size_average, reduce, reduction)
+        self._hint = Hint()
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return adapter.loss(families.MSE, input, target, self.reduction, None, self._hint)
+
+
+class L1Loss(torch.nn.L1Loss):
+    """`torch.nn.L1Loss`.
+
+    >>> L1Loss()(torch.zeros(2), torch.tensor([1.0, 3.0]))
+    tensor(2.)
+    """
+
+    def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
+        super().__init__(size_average, reduce, reduction)
+        self._hint = Hint()
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return adapter.loss(families.L1, input, target, self.reduction, None, self._hint)
+
+
+class HuberLoss(torch.nn.HuberLoss):
+    """`torch.nn.HuberLoss`.
+
+    >>> HuberLoss()(torch.zeros(2), torch.tensor([1.0, 3.0]))
+    tensor(1.5000)
+    """
+
+    def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
+        super().__init__(reduction, delta)
+        self._hint = Hint()
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return adapter.loss(families.HUBER, input, target, self.reduction, None, self._hint, self.delta)
+
+
+class SmoothL1Loss(torch.nn.SmoothL1Loss):
+    """`torch.nn.SmoothL1Loss`.
+
+    >>> SmoothL1Loss(beta=2.0)(torch.zeros(2), torch.tensor([1.0, 3.0]))
+    tensor(1.1250)
+    """
+
+    def __init__(
+        self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean", beta: float = 1.0
+    ) -> None:
+        super().__init__(size_average, reduce, reduction, beta)
+        self._hint = Hint()
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return adapter.loss(families.SMOOTH_L1, input, target, self.reduction, None, self._hint, self.beta)

@@ -1,0 +1,96 @@
+"""Drop-ins for `scipy.special.huber` and `pseudo_huber`.
+
+The arguments broadcast as in NumPy. If either is a tensor, so is the result: differentiable, and on that tensor's
+device. Numbers, lists and arrays give NumPy results. δ < 0 gives inf, and δ = 0 gives 0.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .engine import checks, dispatch, families
+from .engine.families import Family
+
+__all__ = ["huber", "pseudo_huber"]
+
+
+def huber(delta: Any, r: Any, out: Any = None) -> Any:
+    """r²/2 up to `delta`, then `delta` · (|r| - `delta`/2).
+
+    >>> huber(1.0, [0.5, 3.0])
+    array([0.125, 2.5  ])
+    """
+    return _evaluate(families.HUBER, delta, r, out)
+
+
+def pseudo_huber(delta: Any, r: Any, out: Any = None) -> Any:
+    """δ²(√(1 + (r/δ)²) - 1).
+
+    >>> pseudo_huber(3.0, torch.tensor([0.0, 4.0]))
+    tensor([0., 6.])
+    """
+    return _evaluate(families.PSEUDO_HUBER, delta, r, out)
+
+
+def _evaluate(family: Family, delta: Any, r: Any, out: Any) -> Any:
+    if isinstance(delta, Tensor) or isinstance(r, Tensor):
+        result = _on_tensors(family, *_as_tensors(delta, r))
+        if out is None:
+            return result
+        checks.tensor("out", out, floating=True)
+        if out.shape != result.shape:
+            raise ValueError(f"out must have the result's shape {list(result.shape)}, got {list(out.shape)}")
+        return out.copy_(result)
+    array = _on_tensors(family, *_from_arrays(delta, r)).numpy()
+    if out is None:
+        return array[()] if array.ndim == 0 else array
+    np.copyto(out, array)
+    return out
+
+
+def _as_tensors(delta: Any, r: Any) -> tuple[Any, Tensor]:
+    """`r` as a tensor of the result's dtype, and `delta` as a number or a tensor."""
+    device = (r if isinstance(r, Tensor) else delta).device
+    delta, r = (
+        x if isinstance(x, Tensor) else float(x) if families.is_real(x) else torch.as_tensor(x, device=device)
+        for x in (delta, r)
+    )
+    for name, x in (("delta", delta), ("r", r)):
+        if isinstance(x, Tensor):
+            checks.tensor(name, x)
+    # As in torch, a 0-d tensor's dtype counts only if no larger tensor is of floating point.
+    floats = [x for x in (delta, r) if isinstance(x, Tensor) and x.is_floating_point()]
+    dtypes = [x.dtype for x in floats if x.dim()] or [x.dtype for x in floats] or [torch.get_default_dtype()]
+    dtype = torch.promote_types(dtypes[0], dtypes[-1])
+    return delta, r.to(dtype) if isinstance(r, Tensor) else delta.new_full((), r, dtype=dtype)
+
+
+def _from_arrays(delta: Any, r: Any) -> tuple[Any, Tensor]:
+    """The same for NumPy's kinds of input, with SciPy's choice of float32 or float64."""
+    operands = [x if type(x) in (int, float) else np.asarray(x) for x in (delta, r)]
+    for name, x in zip(("delta", "r"), operands, strict=True):
+        if isinstance(x, np.ndarray) and not np.can_cast(x.dtype, np.float64):
+            raise TypeError(f"{name} must hold real numbers of at most float64, got dtype {x.dtype}")
+    kinds = [x.dtype if isinstance(x, np.ndarray) else type(x) for x in operands]
+    dtype = np.promote_types(np.hypot.resolve_dtypes((*kinds, None))[-1], np.float32)
+    delta, r = (np.require(x, dtype, "CAWE") for x in operands)
+    return float(delta) if delta.ndim == 0 else torch.from_numpy(delta), torch.from_numpy(r)
+
+
+def _on_tensors(family: Family, delta: Any, r: Tensor) -> Tensor:
+    dtype = torch.promote_types(r.dtype, torch.float32)
+    low, high = family.parameters[0].bounds(dtype)
+    if not isinstance(delta, Tensor):
+        if low <= delta <= min(high, torch.finfo(dtype).max):
+            return dispatch.loss(family, [None, r, None, None, "weights", delta], "none", None, "auto", None, "r")
+        delta = torch.tensor(delta, dtype=torch.float64).to(r.device, dtype)
+    try:
+        shape = torch.broadcast_shapes(delta.shape, r.shape)
+    except RuntimeError:
+        raise ValueError(f"delta and r must broadcast, got shapes {list(delta.shape)} and {list(r.shape)}") from None
+    delta = delta.to(dtype)[(None,) * (len(shape) - delta.dim())]
+    inputs = [None, r.expand(shape), ~(delta <= 0), None, "weights", delta.clamp(min=low)]
+    return dispatch.loss(family, inputs, "none", None, "auto", None, "r").masked_fill(delta < 0, math.inf)
