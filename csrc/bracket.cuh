@@ -8,7 +8,7 @@ namespace fusedloss {
 
 // One index in each of kSampleSize equal stretches. They are scattered, as a fixed stride fails on periodic data.
 __host__ __device__ inline Count sample_position(unsigned index, Count length) {
-  Count hash = (index + Count{1}) * 0x9e3779b97f4a7c15;  // SplitMix64
+  Count hash = (index + Count{1}) * 0x9e3779b97f4a7c15;  // SplitMix64's multipliers.
   hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9;
   hash = (hash ^ hash >> 27) * 0x94d049bb133111eb;
   const Count start = index * length / kSampleSize;

@@ -29,7 +29,9 @@ struct Format {
     return bits >= kSign && magnitude <= kInfinity ? kSign - magnitude : kSign + magnitude;
   }
 
-  __device__ static Bits bits_of(Key key) { return static_cast<Bits>(key >= kSign ? key - kSign : kSign | (kSign - key)); }
+  __device__ static Bits bits_of(Key key) {
+    return static_cast<Bits>(key >= kSign ? key - kSign : kSign | (kSign - key));
+  }
 };
 
 struct Float16 : Format<uint16_t, float, uint32_t, 0x7c00> {

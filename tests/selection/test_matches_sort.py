@@ -16,6 +16,7 @@ from .data import (
     WORST_5_PERCENT,
     Sorted,
     case,
+    cuda_sample_positions,
     make_items,
     mask_items,
     misaligned,
@@ -80,13 +81,25 @@ def test_shortest_input_with_a_bracket(select, kind, dtype):
 @pytest.mark.parametrize("overshoot", [-1, 0, 1, 2])
 def test_rank_at_the_edge_of_a_run_of_ties(select, overshoot):
     """The pivots are then two tied values, with a few distinct items between them."""
-    items = make_items("random", BRACKET_MIN).gt(1).float()
+    items = make_items("random", BRACKET_MIN).gt(1).double()
     ones = int(items[2:].sum())
     items[:2] = torch.tensor([0.25, 0.5])
     tail = Tail(None, ones + 1 + overshoot, exact=False, mean=False)
     value, cut = select(items, None, tail)
     Sorted(items).check((value, cut), tail)
     assert cut[0] == {-1: 1, 0: 0.5, 1: 0.25, 2: 0}[overshoot]
+
+
+@fast_selections
+def test_rank_at_the_edge_of_a_bracket_of_one_value(select):
+    """The sample sees only ones, so the first and last of these ranks miss by a single item."""
+    positions = (cpu.sample_positions if select is cpu.select_cpu else cuda_sample_positions)(BRACKET_MIN)
+    items = make_items("random", BRACKET_MIN)
+    items[positions] = 1
+    by_sort, above, reached = Sorted(items), int((items > 1).sum()), int((items >= 1).sum())
+    for k in (above, above + 1, reached, reached + 1):
+        tail = Tail(None, k, exact=False, mean=True)
+        by_sort.check(select(items, None, tail), tail)
 
 
 @every_selection

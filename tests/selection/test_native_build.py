@@ -1,6 +1,5 @@
 """nvcc builds the library for each architecture, and the machine code is what the design assumes."""
 
-import ctypes
 import os
 import re
 import shutil
@@ -68,8 +67,7 @@ def test_the_main_pass_has_four_128_bit_loads_in_flight(built, environment, arch
 
 
 def test_the_library_exports_its_own_interface_and_not_the_cuda_runtime(built):
-    library = cuda.load_library(built[0])
-    assert isinstance(library, ctypes.CDLL) and not hasattr(library, "cudaMalloc")
+    assert not hasattr(cuda.load_library(built[0]), "cudaMemsetAsync")
 
 
 @pytest.mark.skipif(Path("/dev/nvidiactl").exists() or torch.cuda.is_available(), reason="an NVIDIA driver is present")

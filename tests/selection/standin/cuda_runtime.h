@@ -76,7 +76,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {
 }
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
   auto thread = [&] { kernel(arguments...); };
   return standin::run_grid(*config, [](void* closure) { (*static_cast<decltype(thread)*>(closure))(); }, &thread);
 }

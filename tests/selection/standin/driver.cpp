@@ -1,4 +1,4 @@
-// Runs selections in a program of their own, as the sanitizers need, with every allocation exactly as large as promised.
+// Runs selections in a program of their own, as the sanitizers need, with no slack in any allocation.
 //
 // A line of input is:  format item_bytes length misalignment alpha workspace_shortfall path
 // A line of output is the value and the cut, in hexadecimal.
@@ -29,7 +29,9 @@ int main() {
     float narrow;
     double wide, cut[6];
     void* value = format == FUSEDLOSS_FLOAT64 ? static_cast<void*>(&wide) : &narrow;
-    if (fusedloss_select(items, length, format, nullptr, alpha, 0, 0, 1, value, cut, workspace.get(), nullptr)) return 3;
+    if (fusedloss_select(items, length, format, nullptr, alpha, 0, 0, 1, value, cut, workspace.get(), nullptr)) {
+      return 3;
+    }
     printf("%a", format == FUSEDLOSS_FLOAT64 ? wide : narrow);
     for (const double entry : cut) printf(" %a", entry);
     printf("\n");

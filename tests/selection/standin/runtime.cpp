@@ -113,7 +113,7 @@ unsigned in_turn(unsigned step, unsigned count) { return standin_controls.revers
 
 void require_same_wait(const Fiber* group, unsigned count) {
   for (unsigned i = 1; i < count; ++i) {
-    if (group[i].wait != group[0].wait || group[i].line != group[0].line) refuse("threads that wait at different places");
+    if (group[i].wait != group[0].wait || group[i].line != group[0].line) refuse("a divergent wait");
   }
 }
 
