@@ -1,0 +1,111 @@
+"""Measure one contest: check that its contenders agree, then time them beside a copy."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedloss.engine import dispatch
+
+from .cases import UPSTREAMS, Case
+from .contests import Contest, Loss
+from .timing import Clock, Step, Timing, peak_bytes, race
+
+# A loss scale, which keeps float16 gradients of a long mean out of the subnormals.
+CHECKED_UPSTREAM = 2.0**15
+# Wide enough for textbook code, which rounds every intermediate to the inputs' dtype. By bytes per element.
+TOLERANCES = {2: 5e-2, 4: 1e-3, 8: 1e-9}
+# Ours predicts its upstream gradient, and settles on a new one within this many steps.
+WARM_STEPS = 3
+
+
+class Disagreement(Exception):
+    """Two contenders compute different things, so their times cannot be compared."""
+
+
+class Result(NamedTuple):
+    case: Case
+    shape: tuple[int, ...]
+    # By contender. "copy" moves `floor_bytes`, half of them read and half written.
+    timings: dict[str, Timing]
+    # Beyond the inputs, the result and the gradients.
+    peak_bytes: dict[str, int]
+    floor_bytes: int | None
+
+    def speedup(self, rival: str) -> float:
+        """Over "copy", this is the share of copy bandwidth."""
+        return self.timings[rival].median / self.timings["ours"].median
+
+
+def outputs(loss: Loss, contest: Contest, backward: bool = True) -> tuple[Tensor, ...]:
+    """The value, then the gradients."""
+    with torch.set_grad_enabled(backward):
+        value = loss(*contest.inputs)
+    if not backward:
+        return (value,)
+    return value.detach(), *torch.autograd.grad(value, contest.variables, torch.full_like(value, CHECKED_UPSTREAM))
+
+
+def require_equal(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+    """Compare in the 1-norm, in which the few ties that `topk` breaks differently count for little."""
+    for index, (a, b) in enumerate(zip(found, expected, strict=True)):
+        what = f"gradient {index}" if index else "value"
+        if a.shape != b.shape:
+            raise Disagreement(f"{name}: {what} has shape {list(a.shape)}, expected {list(b.shape)}")
+        wide = torch.promote_types(b.dtype, torch.float32)
+        error = ((a.to(wide) - b).abs_().sum() / b.abs().sum(dtype=wide)).item()
+        if not error <= tolerance:
+            raise Disagreement(f"{name}: {what} is off by {error:.2g}, more than {tolerance:g}")
+
+
+def make_step(loss: Loss, contest: Contest, upstream: str, value: Tensor) -> Step:
+    """Forward and backward, or forward alone. `value` is an example of the loss's result."""
+    inputs, _, variables, optimizer = contest
+    if upstream == "forward":
+        return torch.no_grad()(lambda: loss(*inputs))
+    upstreams = itertools.cycle([torch.full_like(value, number) for number in UPSTREAMS[upstream]])
+    if optimizer is None:
+        return lambda: torch.autograd.grad(loss(*inputs), variables, next(upstreams))
+
+    def train() -> None:
+        loss(*inputs).backward(next(upstreams))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return train
+
+
+def _floor_bytes(inputs: Sequence[Tensor], results: Sequence[Tensor]) -> int:
+    """Each input read once and each result written once. The backward of a tensor of losses must read again."""
+    read, written = (sum(tensor.nbytes for tensor in tensors) for tensors in (inputs, results))
+    value, *gradients = results
+    return read + written + (read + value.nbytes if gradients and value.dim() else 0)
+
+
+def measure(case: Case, contest: Contest, rounds: int, clock: Clock, batch_seconds: float) -> Result:
+    first, backward = contest.inputs[0], case.upstream != "forward"
+    device = first.device
+    # An earlier case may have taught the functions to stop predicting.
+    dispatch._shared_hints.clear()
+    ours = outputs(contest.contenders["ours"], contest, backward)
+    steps = {}
+    for name, loss in contest.contenders.items():
+        found = ours if name == "ours" else outputs(loss, contest, backward)
+        if name != "ours":
+            require_equal(name, found, ours, TOLERANCES[first.element_size()])
+        steps[name] = make_step(loss, contest, case.upstream, found[0])
+    kept = sum(tensor.nbytes for tensor in ours)
+    floor = None if contest.optimizer else _floor_bytes(contest.inputs, ours)
+    del ours, found
+
+    for _ in range(WARM_STEPS):
+        steps["ours"]()
+    # SciPy does not allocate through torch.
+    peaks = {name: max(0, peak_bytes(step, device) - kept) for name, step in steps.items() if name != "scipy"}
+    if floor is not None:
+        source = torch.arange(floor // 8, dtype=torch.float32, device=device)
+        destination = source.clone()
+        steps["copy"] = lambda: destination.copy_(source)
+    return Result(case, tuple(first.shape), race(steps, device, rounds, clock, batch_seconds), peaks, floor)

@@ -1,0 +1,102 @@
+"""A run as Markdown and as JSON."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from .cases import SCALES, size_name
+from .measure import Result
+from .targets import MB, verdicts
+
+RIVALS = {
+    "eager": "eager",
+    "torch": "torch's operator",
+    "compiled": "torch.compile",
+    "scipy": "SciPy",
+    "reference": 'backend="torch"',
+}
+
+LEGEND = """\
+A case is forward plus backward of a module, on dense inputs with an upstream gradient of 1, unless its name says
+otherwise. 2p24 is 2²⁴ elements. Times are medians of wall time over interleaved rounds, ± half the interquartile range.
+Beside a rival's time is how many times faster ours is. For CVaR, eager code is `topk(sorted=False)`. The share of copy
+bandwidth is the time of a copy that moves the case's floor of bytes, over ours. Memory is the peak from torch's
+allocator beyond inputs, result and gradients."""
+HOST_BOUND = " On a GPU the host's time to queue a step bounds small sizes, for every contender."
+
+
+class Run(NamedTuple):
+    kind: str
+    machine: dict[str, str]
+    results: list[Result]
+    # Why a case has no result, by name.
+    missing: dict[str, str]
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def one_line(result: Result) -> str:
+    leads = [f"{result.speedup(rival):.2f}x {rival}" for rival in RIVALS if rival in result.timings]
+    return ", ".join([f"{result.timings['ours'].median * 1e3:.3f} ms", *leads])
+
+
+def _row(result: Result, rivals: list[str]) -> list[str]:
+    timings, ours = result.timings, result.timings["ours"]
+    peaks = result.peak_bytes
+    return [
+        result.case.name,
+        "×".join(map(str, result.shape)),
+        f"{duration(ours.median)} ± {(ours.high - ours.low) / 2 / ours.median:.0%}",
+        *(f"{duration(timings[r].median)}, {result.speedup(r):.2f}×" if r in timings else "" for r in rivals),
+        f"{result.speedup('copy'):.0%}" if "copy" in timings else "",
+        f"{peaks['ours'] / MB:.1f}",
+        ", ".join(f"{RIVALS[r]} {peaks[r] / MB:.1f}" for r in rivals if r in peaks),
+    ]
+
+
+def _results_table(results: list[Result]) -> str:
+    rivals = [rival for rival in RIVALS if any(rival in result.timings for result in results)]
+    header = ["Case", "y_pred", "Ours", *(RIVALS[rival] for rival in rivals), "Share of copy", "Our MB", "Their MB"]
+    ordered = sorted(results, key=lambda result: (result.case.loss, result.case.elements, result.case.name))
+    return table(header, (_row(result, rivals) for result in ordered))
+
+
+def targets_table(run: Run) -> str:
+    return table(
+        ["Forward plus backward", "Target", "Measured", "Worst case", "Outcome"], verdicts(run.results, run.kind)
+    )
+
+
+def markdown(run: Run) -> str:
+    headline = SCALES[run.kind].headline
+    parts = ["# Benchmarks", f"{run.machine['hardware']}. {run.machine['versions']}.", "## Targets", targets_table(run)]
+    parts.append(LEGEND + HOST_BOUND * (run.kind == "gpu"))
+    for title, results in (
+        (f"At {size_name(headline)} elements", [r for r in run.results if r.case.elements == headline]),
+        ("At other sizes", [r for r in run.results if r.case.elements != headline]),
+    ):
+        if results:
+            parts += [f"## {title}", _results_table(results)]
+    if run.missing:
+        parts += ["## Not measured", table(["Case", "Why"], run.missing.items())]
+    return "\n\n".join(parts) + "\n"
+
+
+def as_json(run: Run) -> str:
+    results = [
+        {
+            "name": result.case.name,
+            **result._asdict(),
+            "case": result.case._asdict(),
+            "timings": {name: timing._asdict() for name, timing in result.timings.items()},
+        }
+        for result in run.results
+    ]
+    targets = [verdict._asdict() for verdict in verdicts(run.results, run.kind)]
+    return json.dumps({**run._asdict(), "results": results, "targets": targets}, indent=1, ensure_ascii=False) + "\n"
