@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusedloss.catalog import FAMILIES
 
@@ -71,7 +71,7 @@ SCALES = {
 }
 
 
-def _cross(losses: Iterable[str], sizes: Iterable[int], **options: Iterable[object]) -> Iterator[Case]:
+def _cross(losses: Iterable[str], sizes: Iterable[int], **options: Iterable[Any]) -> Iterator[Case]:
     for size, loss, *values in itertools.product(sizes, losses, *options.values()):
         yield Case(loss, size)._replace(**dict(zip(options, values, strict=True)))
 

@@ -64,7 +64,7 @@ def _ours(case: Case, family: str, **options: Any) -> Loss:
 
 def _family(case: Case, device: torch.device) -> Contest:
     y_pred, target, _ = _inputs(case, device)
-    values = parameters(case.loss).values()
+    values = tuple(parameters(case.loss).values())
     contenders = {"ours": _ours(case, case.loss)}
     if case.loss in textbook.RHO:
         rho = textbook.RHO[case.loss]

@@ -21,7 +21,7 @@ LOG_CHARACTERS = 30_000
 NATIVE_TESTS = [f"tests/test_{name}.py" for name in ("accuracy", "cases", "masks", "layouts")]
 # What the rehearsal keeps of the tests and of the benchmarks.
 REHEARSED_TESTS = "huber and float32 and not pseudo and not quantile"
-REHEARSED_BENCHMARKS = "2p12 and not compiled"
+REHEARSED_BENCHMARKS = "not compiled"
 
 
 def _sanitizer(tool: str, real: bool) -> Step:
@@ -60,7 +60,7 @@ def stages(kind: str, out: Path, scratch: str) -> Iterator[Stage]:
     gpu_tests = Step("gpu-tests", [*pytest, "-m", "gpu", "tests"])
     yield Stage(100, [gpu_tests, _sanitizer("memcheck", real), _sanitizer("racecheck", real)])
     where = ["--kind", kind, "--out", str(out)]
-    yield Stage(90, [Step("sweep", [*python, "bench", "sweep", *where])])
+    yield Stage(110, [Step("sweep", [*python, "bench", "sweep", *where])])
     left = deadline - time.monotonic()
     limits = ["--seconds", f"{left - LAST_CASE_SECONDS:.0f}", "-k", "" if real else REHEARSED_BENCHMARKS]
     yield Stage(left, [Step("benchmarks", [*python, "bench", *where, *limits])])

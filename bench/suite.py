@@ -24,6 +24,9 @@ def test_case(case: cases.Case, suite: "Suite", benchmark: Any, record_property:
         pytest.skip("out of time")
     if case.elements * BYTES_PER_ELEMENT > suite.memory:
         pytest.skip("too large for this machine's memory")
+    if case.elements > 2**22:
+        # Compiled functions and failed cases hold their tensors in reference cycles.
+        gc.collect()
 
     def clock(batches: list[Step]) -> list[float]:
         # pytest-benchmark times one target for each test, so its rounds take turns among the contenders.
@@ -50,8 +53,6 @@ class Suite:
 
     @pytest.fixture
     def suite(self) -> "Suite":
-        # Compiled functions and failed cases hold their tensors in reference cycles.
-        gc.collect(1)
         return self
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -79,7 +80,8 @@ def main(kind: str, out: Path, full: bool = False, keyword: str = "", seconds: f
     """Write `kind`.md, .json and .png into `out`, and return pytest's exit status."""
     suite = Suite(kind, full, out, seconds)
     options = ["-v", "--no-header", "--tb=short", "--assert=plain", "--disable-warnings", "-p", "no:cacheprovider"]
-    options += ["-o", "addopts=", "--benchmark-quiet", "--benchmark-disable-gc"]
+    # pytest's log handlers would switch on torch.compile's slow trace log.
+    options += ["-p", "no:logging", "-o", "addopts=", "--benchmark-quiet", "--benchmark-disable-gc"]
     status = pytest.main([__file__, "-k", keyword, *options], plugins=[suite])
     if suite.run.results:
         suite.save()

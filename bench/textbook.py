@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Value = float | Tensor
+# A number or a tensor.
+Value = Any
 
 
 def huber(r: Tensor, delta: Value) -> Tensor:
