@@ -17,7 +17,7 @@ def device_for(kind: str) -> torch.device:
 
 
 def describe(kind: str) -> dict[str, str]:
-    hardware = f"{get_cpu_info().get('brand_raw', platform.machine())}, {torch.get_num_threads()} threads"
+    hardware = f"{get_cpu_info().get('brand_raw', platform.machine())}, threads: {torch.get_num_threads()}"
     versions = {"fusedloss": fusedloss.__version__, "Python": platform.python_version(), "torch": torch.__version__}
     versions["SciPy"] = importlib.metadata.version("scipy")
     if kind == "gpu":

@@ -43,13 +43,13 @@ def _bars(axes: Axes, results: list[Result]) -> None:
     axes.tick_params(axis="y", length=0)
     axes.margins(x=0.08, y=0.01)
     axes.invert_yaxis()
-    axes.set_xlabel("milliseconds (shorter is better)")
+    axes.set_xlabel("milliseconds (shorter is better); × is a rival's time over ours")
 
 
 def _curves(axes: Axes, results: list[Result]) -> None:
     for name, color in COLORS.items():
         points = sorted((r.case.elements, r.timings[name].median * 1e3) for r in results if name in r.timings)
-        if points:
+        if len(points) > 1:
             axes.plot(*zip(*points, strict=True), "o-", color=color, markersize=3.5)
     axes.set_xscale("log", base=2)
     axes.set_yscale("log")

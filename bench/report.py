@@ -22,7 +22,10 @@ otherwise. 2p24 is 2²⁴ elements. Times are medians of wall time over interlea
 Beside a rival's time is how many times faster ours is. For CVaR, eager code is `topk(sorted=False)`. The share of copy
 bandwidth is the time of a copy that moves the case's floor of bytes, over ours. Memory is the peak from torch's
 allocator beyond inputs, result and gradients."""
-HOST_BOUND = " On a GPU the host's time to queue a step bounds small sizes, for every contender."
+NOTES = {
+    "gpu": "At small sizes every contender is bound by the host's time to queue its launches.",
+    "cpu": "Large temporaries are fresh pages from the operating system, and their page faults are part of the time.",
+}
 
 
 class Run(NamedTuple):
@@ -76,7 +79,7 @@ def targets_table(run: Run) -> str:
 def markdown(run: Run) -> str:
     headline = SCALES[run.kind].headline
     parts = ["# Benchmarks", f"{run.machine['hardware']}. {run.machine['versions']}.", "## Targets", targets_table(run)]
-    parts.append(LEGEND + HOST_BOUND * (run.kind == "gpu"))
+    parts.append(f"{LEGEND} {NOTES.get(run.kind, '')}".strip())
     for title, results in (
         (f"At {size_name(headline)} elements", [r for r in run.results if r.case.elements == headline]),
         ("At other sizes", [r for r in run.results if r.case.elements != headline]),

@@ -7,6 +7,7 @@ from fusedloss.catalog import FAMILIES
 
 from .cases import ADAPTIVE, CVAR, ROBUST, SCALES
 from .measure import Result
+from .workloads import WORKLOADS
 
 MB = 10**6
 
@@ -86,7 +87,7 @@ def _memory(results: list[Result], kind: str) -> Iterator[Verdict]:
                 allowed = limit + items * 17 / 16
                 yield r.peak_bytes["ours"] / allowed, f"{r.peak_bytes['ours'] / MB:.1f} of {allowed / MB:.0f} MB", r
 
-    sums = [*FAMILIES, *ADAPTIVE, "masked", "learned_delta", "depth", "weather", "detection", "forecasting", "forces"]
+    sums = [*FAMILIES, *ADAPTIVE, "masked", "learned_delta", *(name for name in WORKLOADS if name != "diffusion")]
     yield _judge("Peak memory beyond inputs and gradient, full means", f"{limit // MB} MB", findings(sums))
     yield _judge("The same for CVaR", f"{limit // MB} MB + 17/16 of the items", findings(CVAR))
 
