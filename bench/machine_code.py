@@ -4,7 +4,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -81,14 +81,14 @@ def main_launch(loss: Callable[..., Tensor], y_pred: Tensor, target: Tensor, **o
 
 def dense_cost(name: str, dtype: torch.dtype) -> Cost:
     """For the mean and gradient of a family, or of "adaptive", over a dense vector of odd length."""
-    module = fusedloss.AdaptiveRobustLoss if name == "adaptive" else FAMILIES[name].module
+    module: Any = fusedloss.AdaptiveRobustLoss if name == "adaptive" else FAMILIES[name].module
     y_pred, target = torch.zeros(2, 2**16 + 16, dtype=dtype)[:, : 2**16 + 1]
     return cost(main_launch(module(backend="triton"), y_pred, target))
 
 
 def report() -> str:
     lines = [
-        f"Triton {triton.__version__}, sm_90. The main loop of a mean with its gradient, on dense inputs of odd length.",
+        f"Triton {triton.__version__}, sm_90. The main loop of a mean with its gradient, for a vector of odd length.",
         "",
         "| Family | dtype | Instructions per element | Budget | Special functions per element | Registers | Spills "
         "| Load bits | Store bits |",

@@ -88,7 +88,10 @@ def launches_of(step: Callable[[], object]) -> list[Launch]:
     def record(kernel: Any, programs: int, warps: int, where: Any, arguments: tuple[Any, ...], *cache: Any) -> None:
         found.append(describe(kernel, warps, arguments))
 
-    with launches_replaced(record):
+    allocate = torch.empty_strided
+    # Outputs that no kernel writes must still be fit for the torch code that reads them.
+    zeroed = mock.patch.object(torch, "empty_strided", lambda *args, **kwargs: allocate(*args, **kwargs).zero_())
+    with launches_replaced(record), zeroed:
         step()
     return found
 
@@ -108,8 +111,13 @@ class _Driver:
         return 0
 
 
+def driver_for(target: str) -> contextlib.AbstractContextManager[Any]:
+    """Make Triton believe that this GPU is present."""
+    return mock.patch.object(triton.runtime.driver, "_active", _Driver(target))
+
+
 def compile_launch(launch: Launch, target: str = "sm_90") -> Any:
     """Triton's compiled kernel. This needs a process without TRITON_INTERPRET."""
     options = device.compiler_options(launch.warps)
-    with mock.patch.object(triton.runtime.driver, "_active", _Driver(target)):
+    with driver_for(target):
         return _rebuild(launch.kernel).warmup(*_rebuild(launch.arguments), grid=(1,), **options)

@@ -4,9 +4,9 @@ from . import functional, losses, nn, special, testing
 from .losses import (
     AdaptiveRobustLoss,
     BarronLoss,
-    CVaRLoss,
     CauchyLoss,
     CharbonnierLoss,
+    CVaRLoss,
     ExpectileLoss,
     LogCoshLoss,
     PseudoHuberLoss,

@@ -62,7 +62,7 @@ def mse_loss(
     """Squared error, r². The best choice for Gaussian noise, and the worst for outliers.
 
     >>> mse_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
-    @@
+    tensor([16.0000,  0.2500,  4.0000])
     """
     inputs = [y_pred, target, mask, weights, normalize]
     return calls.loss(families.MSE, inputs, reduction, dim, group, backend)
@@ -83,7 +83,7 @@ def l1_loss(
     """Absolute error, |r|, which fits the median. Its gradient at r = 0 is 0.
 
     >>> l1_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
-    @@
+    tensor([4.0000, 0.5000, 2.0000])
     """
     inputs = [y_pred, target, mask, weights, normalize]
     return calls.loss(families.L1, inputs, reduction, dim, group, backend)
@@ -107,7 +107,7 @@ def huber_loss(
     Huber (1964), Robust estimation of a location parameter.
 
     >>> huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
-    @@
+    tensor([3.5000, 0.1250, 1.5000])
     """
     inputs = [y_pred, target, mask, weights, normalize, delta]
     return calls.loss(families.HUBER, inputs, reduction, dim, group, backend)
@@ -131,7 +131,7 @@ def smooth_l1_loss(
     Girshick (2015), Fast R-CNN.
 
     >>> smooth_l1_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
-    @@
+    tensor([3.5000, 0.1250, 1.5000])
     """
     inputs = [y_pred, target, mask, weights, normalize, beta]
     return calls.loss(families.SMOOTH_L1, inputs, reduction, dim, group, backend)
@@ -153,7 +153,7 @@ def pseudo_huber_loss(
     """δ²(√(1 + (r/δ)²) - 1): Huber's loss with every derivative continuous.
 
     >>> pseudo_huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
-    @@
+    tensor([3.1231, 0.1180, 1.2361])
     """
     inputs = [y_pred, target, mask, weights, normalize, delta]
     return calls.loss(families.PSEUDO_HUBER, inputs, reduction, dim, group, backend)
@@ -175,7 +175,7 @@ def cauchy_loss(
     """log(1 + (r/c)²). An outlier's pull fades as 1/r. It is not convex, so warm up with a convex loss.
 
     >>> cauchy_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
-    @@
+    tensor([2.8332, 0.2231, 1.6094])
     """
     inputs = [y_pred, target, mask, weights, normalize, c]
     return calls.loss(families.CAUCHY, inputs, reduction, dim, group, backend)
@@ -199,7 +199,7 @@ def tukey_biweight_loss(
     Beaton and Tukey (1974), The fitting of power series, meaning polynomials.
 
     >>> tukey_biweight_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), c=3.0, reduction="none")
-    @@
+    tensor([1.5000, 0.1216, 1.2428])
     """
     inputs = [y_pred, target, mask, weights, normalize, c]
     return calls.loss(families.TUKEY_BIWEIGHT, inputs, reduction, dim, group, backend)
@@ -226,7 +226,7 @@ def barron_loss(
     Barron (2019), A general and adaptive robust loss function.
 
     >>> barron_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), alpha=-2.0, reduction="none")
-    @@
+    tensor([1.6000, 0.1176, 1.0000])
     """
     inputs = [y_pred, target, mask, weights, normalize, alpha, scale]
     return calls.loss(families.BARRON, inputs, reduction, dim, group, backend)
@@ -248,7 +248,7 @@ def log_cosh_loss(
     """log cosh(`scale` · r): quadratic near 0 and linear beyond 1 / `scale`.
 
     >>> log_cosh_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
-    @@
+    tensor([3.3072, 0.1201, 1.3250])
     """
     inputs = [y_pred, target, mask, weights, normalize, scale]
     return calls.loss(families.LOG_COSH, inputs, reduction, dim, group, backend)
@@ -272,7 +272,7 @@ def charbonnier_loss(
     Charbonnier et al. (1994), Two deterministic half-quadratic regularization algorithms for computed imaging.
 
     >>> charbonnier_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
-    @@
+    tensor([4.0000, 0.5000, 2.0000])
     """
     inputs = [y_pred, target, mask, weights, normalize, eps]
     return calls.loss(families.CHARBONNIER, inputs, reduction, dim, group, backend)
@@ -296,7 +296,7 @@ def quantile_loss(
     Koenker and Bassett (1978), Regression quantiles.
 
     >>> quantile_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), quantile=0.75, reduction="none")
-    @@
+    tensor([1.0000, 0.3750, 1.5000])
     """
     inputs = [y_pred, target, mask, weights, normalize, quantile]
     return calls.loss(families.QUANTILE, inputs, reduction, dim, group, backend)
@@ -320,7 +320,7 @@ def expectile_loss(
     Newey and Powell (1987), Asymmetric least squares estimation and testing.
 
     >>> expectile_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), expectile=0.75, reduction="none")
-    @@
+    tensor([8.0000, 0.3750, 6.0000])
     """
     inputs = [y_pred, target, mask, weights, normalize, expectile]
     return calls.loss(families.EXPECTILE, inputs, reduction, dim, group, backend)
@@ -345,7 +345,7 @@ def quantile_huber_loss(
     Dabney et al. (2018), Distributional reinforcement learning with quantile regression.
 
     >>> quantile_huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), quantile=0.75, reduction="none")
-    @@
+    tensor([0.8750, 0.0938, 1.1250])
     """
     inputs = [y_pred, target, mask, weights, normalize, quantile, delta]
     return calls.loss(families.QUANTILE_HUBER, inputs, reduction, dim, group, backend)
@@ -376,6 +376,6 @@ def cvar(
     checks.choice("tail", tail, checks.TAILS)
     if (alpha is None) == (k is None):
         raise ValueError(f"give exactly one of alpha and k, got alpha={alpha!r} and k={k!r}")
-    size = (checks.tail_fraction(alpha), None) if k is None else (None, checks.tail_length(k))
-    worst = selection.Tail(*size, tail == "exact", reduction == "mean")
+    alpha, k = (checks.tail_fraction(alpha), None) if k is None else (None, checks.tail_length(k))
+    worst = selection.Tail(alpha, k, tail == "exact", reduction == "mean")
     return calls.cvar(families.IDENTITY, [None, losses, mask, None, "weights"], None, worst, group, backend, "losses")

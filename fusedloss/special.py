@@ -76,7 +76,8 @@ def _from_arrays(delta: Any, r: Any) -> tuple[Any, Tensor]:
             raise TypeError(f"{name} must hold real numbers of at most float64, got dtype {x.dtype}")
     kinds = [x.dtype if isinstance(x, np.ndarray) else type(x) for x in operands]
     dtype = np.promote_types(np.hypot.resolve_dtypes((*kinds, None))[-1], np.float32)
-    delta, r = (np.require(x, dtype, "CAWE") for x in operands)
+    # NumPy lets an axis of size 1 keep a negative stride, which torch refuses. The squeeze forgets it.
+    delta, r = (np.require(x, dtype, ["C", "A", "W"]).squeeze().reshape(np.shape(x)) for x in operands)
     return float(delta) if delta.ndim == 0 else torch.from_numpy(delta), torch.from_numpy(r)
 
 

@@ -1,9 +1,188 @@
 """Check a loss on your own tensors against the float64 reference."""
 
 import copy
-import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from . import functional
+from .engine import checks
+from .losses import CVaRLoss
+
+__all__ = ["Deviation", "assert_matches_reference", "deviations"]
+
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+_HALF_INPUT_TOLERANCE = 1e-4
+_NUDGE = 1e-4
+
+
+class Deviation(NamedTuple):
+    """The worst element of the value, or of one gradient.
+
+    >>> Deviation("value", error=3e-4, tolerance=1e-5, position=(), actual=1.0003, expected=1.0).passed
+    False
+    """
+
+    name: str
+    error: float
+    tolerance: float
+    position: tuple[int, ...]
+    actual: float
+    expected: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        where = f" at index {list(self.position)}" if self.position else ""
+        return (
+            f"{self.name}{where} is {self.actual!r} where the reference has {self.expected!r}: "
+            f"an error of {self.error:.2g}, with {self.tolerance:.2g} allowed"
+        )
+
+
+def assert_matches_reference(
+    loss: Callable[..., Tensor], y_pred: Tensor, target: Tensor, *args: Any, **kwargs: Any
+) -> None:
+    """Raise an AssertionError that names the worst element, unless `loss` agrees with the float64 reference.
+
+    It takes the arguments of `deviations`.
+
+    >>> assert_matches_reference(fusedloss.CauchyLoss(c=2.0), torch.randn(64, 3), torch.randn(64, 3))
+    """
+    failed = [found for found in deviations(loss, y_pred, target, *args, **kwargs) if not found.passed]
+    if failed:
+        failed.sort(key=lambda found: found.tolerance / found.error)
+        raise AssertionError("\n".join(["The loss does not match the reference.", *map(str, failed)]))
+
+
+def deviations(
+    loss: Callable[..., Tensor],
+    y_pred: Tensor,
+    target: Tensor,
+    *args: Any,
+    upstream: Tensor | float = 1.0,
+    tolerance: float | None = None,
+    **kwargs: Any,
+) -> list[Deviation]:
+    """The worst error in the value of `loss(y_pred, target, *args, **kwargs)`, and in each of its gradients.
+
+    `loss` is a module or function of this package, or a callable built from them. The gradients, under `upstream`,
+    are those of `y_pred`, of each other argument that requires one, and of a module's parameters. No `.grad` changes.
+
+    An error is relative to the reference's size plus its sensitivity to the residuals, so that a result near a zero
+    crossing raises no false alarm. `tolerance` replaces the default for the result's dtype.
+
+    >>> [found.name for found in deviations(functional.huber_loss, torch.randn(8), torch.randn(8), delta=0.5)]
+    ['value', 'gradient of y_pred']
+    """
+    checks.tensor("y_pred", y_pred, floating=True)
+    checks.tensor("target", target)
+    declared = list(inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters)[2:]
+    names = declared if len(declared) >= len(args) else [f"argument {3 + i}" for i in range(len(args))]
+    given = {"y_pred": y_pred, "target": target, **dict(zip(names, args, strict=False)), **kwargs}
+    arithmetic = torch.float64 if torch.float64 in (y_pred.dtype, target.dtype) else torch.float32
+
+    def evaluate(reshape: Callable[[Tensor], Tensor] | None) -> dict[str, Tensor]:
+        """Value and gradients: as called, or from the reference with each residual passed through `reshape`."""
+        inputs = {name: _leaf(x, reshape is not None, name == "y_pred") for name, x in given.items()}
+        variables = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.requires_grad}
+        if isinstance(loss, nn.Module):
+            variables |= {name: x for name, x in loss.named_parameters() if x.requires_grad}
+        positional, named = list(inputs.values())[: 2 + len(args)], {name: inputs[name] for name in kwargs}
+        if reshape is None:
+            value = loss(*positional, **named)
+        else:
+            rounded = target.detach().to(arithmetic) - y_pred.detach().to(arithmetic)
+            positional[:2] = _with_residual(inputs["y_pred"], inputs["target"], reshape(rounded.double()))
+            # Forward AD sends every loss to the reference, whatever its backend and however it is wrapped.
+            with forward_ad.dual_level():
+                value = loss(*positional, **named)
+        vector = torch.as_tensor(upstream, device=value.device, dtype=results.get("value", value).dtype)
+        gradients = torch.autograd.grad(
+            value, list(variables.values()), vector.to(value.dtype).expand_as(value), materialize_grads=True
+        )
+        return {"value": value.detach(), **{f"gradient of {n}": x for n, x in zip(variables, gradients, strict=True)}}
+
+    results: dict[str, Tensor] = {}
+    with torch.enable_grad():
+        results = evaluate(None)
+        exact, nudged, unsigned = map(evaluate, (lambda r: r, lambda r: r * (1 - _NUDGE), lambda r: 2 * r.abs()))
+
+    elements = torch.broadcast_shapes(y_pred.shape, target.shape).numel()
+    least = _HALF_INPUT_TOLERANCE if y_pred.element_size() == 2 else TOLERANCES[arithmetic]
+    undecided = _undecided(loss, y_pred, target, args, kwargs, least) if isinstance(loss, CVaRLoss) else None
+    found = []
+    for name, actual in results.items():
+        expected = exact[name].double()
+        size = expected.abs() + _finite((nudged[name] - expected).abs() / _NUDGE)
+        if actual.numel() < elements:
+            # A sum is measured against its terms, which cannot cancel once the residuals share a sign.
+            size = size + _finite(unsigned[name].abs())
+        if name == "gradient of weights":
+            # In a weighted mean each of these is a difference from that mean.
+            size = size + _finite((exact["value"] * upstream).abs().sum() / given["weights"].detach().abs().sum())
+        if undecided is not None and name != "value" and actual.dim():
+            exempt = undecided.reshape(undecided.shape + (1,) * (actual.dim() - undecided.dim()))
+            spread = actual.shape + (1,) * (exempt.dim() - actual.dim())
+            exempt = exempt.expand(torch.broadcast_shapes(exempt.shape, spread)).sum_to_size(spread) > 0
+            expected = torch.where(exempt.reshape(actual.shape), actual, expected)
+        allowed = max(TOLERANCES[actual.dtype], least) if tolerance is None else tolerance
+        found.append(_worst(name, actual, expected, size, allowed))
+    return found
+
+
+def _leaf(x: Any, widen: bool, differentiate: bool) -> Any:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        return x
+    return (x.detach().double() if widen else x.detach()).requires_grad_(differentiate or x.requires_grad)
+
+
+def _finite(x: Tensor) -> Tensor:
+    return x.nan_to_num(0, 0, 0)
+
+
+def _with_residual(y_pred: Tensor, target: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
+    """Stand-ins whose difference is `r`, and whose gradients flow to the originals."""
+    wanted = (y_pred.detach() + r) - target.detach()
+    return y_pred, target + torch.where(wanted.isnan() | target.isinf() | y_pred.isinf(), 0, wanted)
+
+
+def _undecided(loss: CVaRLoss, y_pred: Tensor, target: Tensor, args: Any, kwargs: Any, tolerance: float) -> Any:
+    """The items that lie so close to CVaR's threshold that rounding decides their share, if there are several."""
+    if loss.reduction == "none":
+        return None
+    unranked = copy.copy(loss)
+    unranked.reduction, unranked.backend = "none", "torch"
+    mask = args[0] if args else kwargs.get("mask")
+    with torch.no_grad():
+        items = unranked(y_pred.double(), target, *args, **kwargs)
+        blank = y_pred.new_zeros(torch.broadcast_shapes(y_pred.shape, target.shape))
+        valid = CVaRLoss(over=loss.over, reduction="none", backend="torch")(blank, blank + 1, mask) != 0
+    with torch.enable_grad():
+        tail = functional.cvar(items.requires_grad_(), loss.alpha, valid, tail=loss.tail, backend="torch")
+        (share,) = torch.autograd.grad(tail, items)
+    if not share.any():
+        return None
+    threshold = items.detach()[share != 0].min()
+    near = valid & ((items - threshold).abs() <= tolerance * threshold.abs())
+    return near if near.sum() > 1 else None
+
+
+def _worst(name: str, actual: Tensor, expected: Tensor, size: Tensor, tolerance: float) -> Deviation:
+    if actual.numel() == 0:
+        return Deviation(name, 0.0, tolerance, (), 0.0, 0.0)
+    info = torch.finfo(actual.dtype)
+    # A format's spacing stops shrinking below its normal range, and float32 intermediates lose bits a little above.
+    error = (actual.double() - expected).abs() / (size + info.tiny * (1 if actual.dtype == torch.float16 else 1e7))
+    equal = (actual == expected.to(actual.dtype)) & ~actual.isfinite() | (actual.isnan() & expected.isnan())
+    error = torch.where(equal, 0, error.nan_to_num(torch.inf, torch.inf))
+    position = tuple(int(i) for i in torch.unravel_index(error.argmax(), error.shape)) if error.dim() else ()
+    return Deviation(
+        name, error[position].item(), tolerance, position, actual[position].item(), expected[position].item()
+    )

@@ -1,4 +1,4 @@
-"""Barron's general loss in Triton. Its twin, `fusedloss/engine/barron.py`, derives the formulas and names the symbols."""
+"""Barron's general loss in Triton. Its twin, `fusedloss/engine/barron.py`, derives the formulas."""
 
 import triton
 import triton.language as tl

@@ -33,7 +33,9 @@ class Tiling(NamedTuple):
     block: Shape
     # A program steps along the walked axes and stays at one tile of the others.
     walked: tuple[bool, ...]
-    # A power of two that divides the size of the last axis.
+    # Elements in a 128-bit access to the inputs.
+    vector: int
+    # `vector` if that divides the size of the last axis, else 1.
     multiple: int
     # Tiles that are whole along the last axis get a loop of their own, with no mask to break up wide accesses.
     ragged: bool
@@ -47,6 +49,7 @@ class Access(NamedTuple):
     contiguous: int  # the last axis if its stride is 1, else -1
     multiple: int  # a power of two that divides its other strides
     steady: bool  # it stands still along every walked axis
+    far: bool  # offsets within one tile need 64 bits; those between tiles always have them
 
 
 class Geometry(NamedTuple):
@@ -106,9 +109,8 @@ def _block(sizes: list[int], elements: int, widest: int) -> Shape:
         elements //= block[0]
     if len(sizes) > 1 and sizes[0] < elements and block[-1] < min(sizes[-1], widest):
         # Few, long rows: lengthen the tile, or most of its lanes would lie beyond the last row.
-        rows = _extent(sizes[0], elements)
-        block[-1] *= elements // rows
-        elements = rows
+        longer = min(block[-1] * elements // _extent(sizes[0], elements), widest)
+        elements, block[-1] = elements * block[-1] // longer, longer
     return (elements, *block)
 
 
@@ -118,17 +120,20 @@ def lay_out(
     """Tile `shape` for tensors with these strides. `sliced` is the position of a sum that keeps some axes."""
     sizes, merged = _merge_axes(shape, order, strides)
     # A single element is a tile of one lane.
-    sizes, strides = (sizes, merged) if sizes else ([1], [(0,)] * len(strides))
+    sizes, strides = sizes or [1], merged or [(0,) for _ in strides]
     walked = tuple(sliced is None or strides[sliced][axis] == 0 for axis in range(len(sizes)))
     # Square tiles suit a transposed tensor, and shrink the partial sums when the fastest axis is kept.
     transposed = any(tensor[-1] > 1 and 1 in tensor for tensor in strides)
     widest = 64 if transposed or (any(walked) and not walked[-1]) else config.block
+    vector = 16 // itemsize
+    if len(sizes) > 1 and sizes[-1] % vector and sizes[-1] < 4 * widest:
+        # The ragged tile at the end of each row cannot use wide accesses, so it should be a small part of the row.
+        widest = min(widest, 256 if sizes[-1] >= 1024 else 64)
     block = _block(sizes, config.block, widest) if merged else (1,)
 
-    vector = 16 // itemsize
     aligned = len(sizes) > 1 and sizes[-1] % vector == 0 and block[-1] >= vector
     ragged = not aligned and (len(sizes) == 1 or sizes[-1] > max(block[-1], 64))
-    tiling = Tiling(block, walked, vector if aligned else 1, ragged)
+    tiling = Tiling(block, walked, vector, vector if aligned else 1, ragged)
 
     accesses, encoded = [], []
     for position, tensor in enumerate(strides):
@@ -136,7 +141,8 @@ def lay_out(
         multiple = vector if contiguous >= 0 and all(stride % vector == 0 for stride in tensor[:-1]) else 1
         moves = tuple(stride != 0 for stride in tensor)
         steady = not any(moving and walking for moving, walking in zip(moves, walked, strict=True))
-        accesses.append(Access(position, moves, contiguous, multiple, steady))
+        far = sum(stride * extent for stride, extent in zip(tensor, block, strict=True) if extent > 1) >= 2**31
+        accesses.append(Access(position, moves, contiguous, multiple, steady, far))
         encoded.append(tuple(opaque(s, multiple) if s and a != contiguous else None for a, s in enumerate(tensor)))
 
     counts = [-(-size // extent) for size, extent in zip(sizes, block, strict=True)]

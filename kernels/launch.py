@@ -13,7 +13,9 @@ from .job import (
     DENOMINATOR,
     MASK,
     SLOTS,
+    TARGET,
     UPSTREAM,
+    WEIGHTS,
     Job,
     Operands,
     memory_order,
@@ -73,7 +75,7 @@ class Sweep:
         self.elementwise = [i for i, output in enumerate(job.outputs) if not output.summed]
 
         inputs = [
-            strides_at(extent, operand.shape, operand.stride()) if slot != CUT else extent and (0,) * len(extent)
+            strides_at(extent, operand.shape, operand.stride()) if slot != CUT else (0,) * len(extent)
             for slot, (extent, operand) in enumerate(zip(job.extents, operands, strict=True))
             if extent is not None
         ]
@@ -127,9 +129,9 @@ class Sweep:
     def __call__(self, operands: Operands) -> list[Tensor]:
         return self.forward(operands, None)[0]
 
-    def forward(self, operands: Operands, hint: Tensor | None) -> tuple[list[Tensor | None], Tensor]:
+    def forward(self, operands: Operands, hint: Tensor | None) -> tuple[list[Tensor], Tensor]:
         """The outputs, and the record of the upstream values that their elementwise gradients assume."""
-        outputs: list[Any] = [
+        outputs = [
             torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
             for shape, strides, dtype in self.outputs
         ]
@@ -174,8 +176,9 @@ class Sweep:
 
 
 def _itemsize(job: Job, operands: Operands) -> int:
-    """The bytes per element that decide the tile size and vector width: those of the narrowest input."""
+    """Bytes per element, for tile size and vector width: those of the narrower input, or 2 for a lone mask."""
     if job.dtype == torch.float64:
         return 8
-    sizes = [operand.element_size() for operand in operands[:MASK] if isinstance(operand, Tensor)]
-    return 2 if min(sizes, default=4) == 2 else 4
+    if job.extents[TARGET] is None:
+        return 2 if job.extents[WEIGHTS] is None else 4
+    return 2 if any(x is not None and x.element_size() == 2 for x in operands[:MASK]) else 4

@@ -55,7 +55,7 @@ def store_sums(
     TOTALS: tl.constexpr = SPEC.totals
     SLICES: tl.constexpr = SPEC.slices
     if len(TOTALS) > 0:
-        totals = ()
+        totals: tl.tuple = ()
         for i in tl.static_range(len(TOTALS)):
             totals += (tl.sum(lanes[TOTALS[i]].to(tl.float64)),)
         if tl.num_programs(0) == 1:
@@ -65,7 +65,7 @@ def store_sums(
                 tl.store(scratch + (1 + i) * span + tl.program_id(0), totals[i])
 
     if len(SLICES) > 0:
-        slices = ()
+        slices: tl.tuple = ()
         for i in tl.static_range(len(SLICES)):
             partial = lanes[SLICES[i]].to(float_type(SPEC.double or SPEC.double_slices))
             for axis in tl.static_range(len(TILING.block)):
@@ -98,7 +98,7 @@ def _finish(
 ) -> None:
     COLUMNS: tl.constexpr = 2048 // ROWS
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    sums = ()
+    sums: tl.tuple = ()
     for i in tl.static_range(len(GROUP)):
         lanes = tl.zeros((ROWS, COLUMNS), tl.float64)
         first = tl.full((), 0, tl.int32)

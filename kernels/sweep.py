@@ -55,7 +55,7 @@ def _fetch(
 def _hold(view: tl.tuple, numbers: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """For each slot, the value that holds throughout a program's walk; a neutral one if the slot is empty."""
     DTYPE: tl.constexpr = float_type(SPEC.double)
-    held = ()
+    held: tl.tuple = ()
     for slot in tl.static_range(CUT):
         if SPEC.steady[slot]:
             held += (_load(view, tl.full((), 1, tl.int1), slot, False, SPEC),)
@@ -106,7 +106,7 @@ def _tile(
     unmasked = _fetch(held, view, wanted, MASK, WHOLE, SPEC)
     weight = _fetch(held, view, wanted, WEIGHTS, WHOLE, SPEC)
     r = _fetch(held, view, wanted, TARGET, WHOLE, SPEC) - _fetch(held, view, wanted, PRED, WHOLE, SPEC)
-    parameters = ()
+    parameters: tl.tuple = ()
     for i in tl.static_range(len(SPEC.domains)):
         value = _fetch(held, view, always, PARAMETER + i, WHOLE, SPEC)
         parameters += (value,)
@@ -118,7 +118,7 @@ def _tile(
     live = both(unmasked, live)
     kept = both(weight != 0, live)
 
-    summed = ()
+    summed: tl.tuple = ()
     for i in tl.static_range(len(SPEC.outputs)):
         if SPEC.outputs[i].summed or not SPEC.predicts:
             gain = factor
@@ -199,7 +199,7 @@ def sweep_kernel(
     start = locate(tl.program_id(0) // splits, split, counts, TILING)
     step = locate(split, splits, counts, TILING)
     held = _hold((tensors, strides, sizes, start), (divisor, first, second, third), SPEC)
-    totals = ()
+    totals: tl.tuple = ()
     for _ in tl.static_range(len(SPEC.outputs)):
         totals += (tl.full(TILING.block, 0, DTYPE),)
     left = tl.full((), 1, tl.int32)

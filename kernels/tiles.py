@@ -17,8 +17,8 @@ def decode(value: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def measure(encoded: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
     """The size of each axis, in elements and in tiles."""
-    sizes = ()
-    counts = ()
+    sizes: tl.tuple = ()
+    counts: tl.tuple = ()
     for axis in tl.static_range(len(TILING.block)):
         size = decode(encoded[axis], TILING.multiple if axis == len(TILING.block) - 1 else 1)
         sizes += (size,)
@@ -29,7 +29,7 @@ def measure(encoded: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
 @triton.jit
 def locate(kept: tl.tensor, walked: tl.tensor, counts: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
     """Tile coordinates from one flat index over the kept axes and one over the walked axes."""
-    place = ()
+    place: tl.tuple = ()
     for axis in tl.static_range(len(TILING.block) - 1, -1, -1):
         if TILING.walked[axis]:
             place = (walked % counts[axis],) + place
@@ -43,7 +43,7 @@ def locate(kept: tl.tensor, walked: tl.tensor, counts: tl.tuple, TILING: tl.cons
 @triton.jit
 def advance(place: tl.tuple, step: tl.tuple, counts: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
     """Add `step` along the walked axes, with carries."""
-    moved = ()
+    moved: tl.tuple = ()
     carry = 0
     for axis in tl.static_range(len(TILING.block) - 1, -1, -1):
         coordinate = place[axis]
@@ -59,6 +59,9 @@ def advance(place: tl.tuple, step: tl.tuple, counts: tl.tuple, TILING: tl.conste
 @triton.jit
 def lanes(AXIS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     index = tl.arange(0, TILING.block[AXIS])
+    if TILING.block[AXIS] > TILING.vector:
+        # Otherwise a thread takes more of a byte mask than of the data, and they meet through shared memory.
+        index = tl.max_contiguous(index, tl.constexpr(TILING.vector))
     for axis in tl.static_range(len(TILING.block)):
         if axis != AXIS:
             index = tl.expand_dims(index, axis)
@@ -78,9 +81,11 @@ def inside(
     for axis in tl.static_range(LAST + 1):
         if (True if ACCESS is None else ACCESS.moves[axis]) and TILING.block[axis] > 1 and not (WHOLE and axis == LAST):
             left = tl.minimum(sizes[axis] - place[axis].to(tl.int64) * TILING.block[axis], TILING.block[axis])
-            # Counting in whole vectors shows the compiler that a vector is never cut by the mask.
-            UNIT: tl.constexpr = TILING.multiple if axis == LAST else 1
-            mask &= lanes(axis, TILING) < left.to(tl.int32) // UNIT * UNIT
+            left = left.to(tl.int32)
+            if axis == LAST:
+                # Counting in whole vectors shows the compiler that the mask never cuts one.
+                left = left // TILING.multiple * TILING.multiple
+            mask &= lanes(axis, TILING) < left
     return mask
 
 
@@ -90,7 +95,8 @@ def address(
 ) -> tl.tensor:
     """Pointers to an operand's part of a tile. They have size 1 along the axes where it is broadcast."""
     LAST: tl.constexpr = len(TILING.block) - 1
-    offsets = tl.full((), 0, tl.int64)
+    OFFSET: tl.constexpr = tl.int64 if ACCESS.far else tl.int32
+    offsets = tl.full((), 0, OFFSET)
     for axis in tl.static_range(LAST + 1):
         if ACCESS.moves[axis]:
             if axis == ACCESS.contiguous:
@@ -102,5 +108,5 @@ def address(
                 if axis == ACCESS.contiguous:
                     offsets += lanes(axis, TILING)
                 else:
-                    offsets += lanes(axis, TILING) * stride
+                    offsets += lanes(axis, TILING) * stride.to(OFFSET)
     return pointer + offsets

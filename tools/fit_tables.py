@@ -22,8 +22,8 @@ POLYNOMIALS: dict[str, tuple[str, Function, float, float]] = {
 }
 
 # log Z is singular at both ends of [0, 2]. A logarithm of the distance to each end smooths it.
-LOG_Z_MARGINS = (0.1, 1e-5)
-LOG_Z_TERMS = 32
+LOG_Z_MARGINS = (0.1, 1e-6)
+LOG_Z_TERMS = 40
 
 
 def shortest_fit(function: Function, start: float, end: float, tolerance: float) -> tuple[float, ...]:

@@ -73,7 +73,7 @@ class _KernelTransform(torch.autograd.Function):
             return *gradients, None, None
         differentiable = torch.is_grad_enabled()
         with torch.enable_grad():
-            results = _torch_transform(*latents, ctx.limits, ctx.dtype)
+            results = _torch_transform(latents[0], latents[1], ctx.limits, ctx.dtype)
         wanted = [x for x, need in zip(latents, needs, strict=True) if need]
         outputs, vectors = [results[i] for i in given], [upstream[i] for i in given]
         found = iter(torch.autograd.grad(outputs, wanted, vectors, create_graph=differentiable, allow_unused=True))

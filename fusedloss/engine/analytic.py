@@ -5,6 +5,7 @@ autograd through the formulas for ψ and ∂ρ/∂parameter.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,19 +15,27 @@ from . import probes
 from .families import Family
 
 
+@dataclass(frozen=True)
+class _Rule:
+    family: Family
+    ranked: bool
+
+
 def _parts(
-    family: Family, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Tensor]
+    rule: _Rule, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Tensor]
 ) -> Callable[[int, Tensor | None], Tensor]:
     """A function that gives ρ (part 0) or its derivative by variable `part - 1`, times a factor."""
-    r, parameters = family.screen(variables[0], variables[1:])
+    r, parameters = rule.family.screen(variables[0], variables[1:])
     # A dropped element is evaluated at 0, so that nothing it holds can reach a higher derivative.
-    curve = family.formula(r if keep is None else torch.where(keep, r, 0), *parameters)
+    curve = rule.family.formula(r if keep is None else torch.where(keep, r, 0), *parameters)
 
     def part(index: int, factor: Tensor | None) -> Tensor:
         value = curve[index]()
         if spare is not None:
             value = torch.where(spare & ~value.isfinite(), 0, value)
         if factor is not None:
+            if rule.ranked:
+                value = torch.where((factor == 0) & ~value.isfinite(), 0, value)
             value = factor * value
         return value if keep is None else torch.where(keep, value, 0)
 
@@ -37,20 +46,20 @@ class _Reverse(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(family: Family, keep: Any, spare: Any, r: Tensor, first: Any, second: Any, third: Any) -> Tensor:
+    def forward(rule: _Rule, keep: Any, spare: Any, r: Tensor, first: Any, second: Any, third: Any) -> Tensor:
         variables = [x for x in (r, first, second, third) if x is not None]
-        rho = _parts(family, keep, spare, variables)(0, None)
+        rho = _parts(rule, keep, spare, variables)(0, None)
         return rho.clone() if any(rho is x for x in variables) else rho
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.family = inputs[0]
+        ctx.rule = inputs[0]
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         keep, spare, *slots = ctx.saved_tensors
-        part = _parts(ctx.family, keep, spare, [x for x in slots if x is not None])
+        part = _parts(ctx.rule, keep, spare, [x for x in slots if x is not None])
         gradients = [
             part(1 + i, upstream).sum_to_size(x.shape) if ctx.needs_input_grad[3 + i] and upstream is not None else None
             for i, x in enumerate(slots)
@@ -73,22 +82,22 @@ class _Both(_Reverse):
         keep, spare, *slots = ctx.saved_tensors
         with probes.nested_forward_ad():
             variables = [torch.autograd.forward_ad.unpack_dual(x).primal for x in slots if x is not None]
-            part = _parts(ctx.family, keep, spare, variables)
+            part = _parts(ctx.rule, keep, spare, variables)
             first, *rest = [part(1 + i, tangent) for i, tangent in enumerate(tangents[3:]) if tangent is not None]
             return sum(rest, first)
 
 
-def _expansion(family: Family, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Tensor]) -> Tensor:
+def _expansion(rule: _Rule, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Tensor]) -> Tensor:
     """ρ plus terms of value 0 that carry its derivatives, for tracers that keep no custom backward."""
     fixed = [x.detach() for x in variables]
-    part = _parts(family, keep, spare, fixed)
+    part = _parts(rule, keep, spare, fixed)
     result = rho = part(0, None)
     steps = [x - torch.where(x0.isfinite(), x0, 0) for x, x0 in zip(variables, fixed, strict=True)]
     transformed = probes.is_transformed()
     if transformed:
         # Slopes taken halfway along the step make second derivatives right as well.
-        part = _parts(family, keep, spare, [x0 + step / 2 for x0, step in zip(fixed, steps, strict=True)])
-    for i, step in enumerate(steps[: 1 + len(family.parameters)]):
+        part = _parts(rule, keep, spare, [x0 + step / 2 for x0, step in zip(fixed, steps, strict=True)])
+    for i, step in enumerate(steps[: 1 + len(rule.family.parameters)]):
         if i == 0 or transformed or step.requires_grad:
             change = part(1 + i, step)
             # An infinite residual is its own step. That is of use where it leaves an infinite ρ unchanged.
@@ -96,10 +105,22 @@ def _expansion(family: Family, keep: Tensor | None, spare: Tensor | None, variab
     return result
 
 
-def rho(family: Family, r: Tensor, parameters: Sequence[Tensor], keep: Tensor | None, spare: Tensor | None) -> Tensor:
-    """ρ(r) where `keep` holds, else 0. Where `spare` holds, derivatives that are not finite count as 0."""
+def rho(
+    family: Family,
+    r: Tensor,
+    parameters: Sequence[Tensor],
+    keep: Tensor | None = None,
+    spare: Tensor | None = None,
+    ranked: bool = False,
+) -> Tensor:
+    """ρ(r) where `keep` holds, else 0.
+
+    A derivative that is not finite counts as 0 where `spare` holds (the weight is 0) and, if `ranked`, where the
+    upstream gradient is 0 (the item lies outside the tail).
+    """
+    rule = _Rule(family, ranked)
     compiling = torch.compiler.is_compiling()
     if probes.is_recorded() or (compiling and probes.is_transformed()):
-        return _expansion(family, keep, spare, [r, *parameters])
+        return _expansion(rule, keep, spare, [r, *parameters])
     slots = [*parameters, None, None, None][:3]
-    return (_Reverse if compiling else _Both).apply(family, keep, spare, r, *slots)
+    return (_Reverse if compiling else _Both).apply(rule, keep, spare, r, *slots)

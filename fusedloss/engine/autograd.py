@@ -38,7 +38,7 @@ def _torch_backward(plan: Plan, operands: list[Any], upstream: Tensor) -> tuple[
         for slot in plan.needs:
             operands[slot] = operands[slot].view_as(operands[slot])
         result = reference.loss(plan.problem, operands)
-        if plan.ranks:
+        if plan.problem.ranked:
             result = reference.tail_sum(result, operands[ITEMS].detach().to(plan.problem.dtype), operands[CUT])
     variables = [operands[slot] for slot in plan.needs]
     gradients: list[Any] = [None] * len(plan.problem.extents)

@@ -31,6 +31,7 @@ from .elementary import (
     known_never,
     largest,
     log1p_square,
+    multiply_add,
     polynomial,
     row,
     select,
@@ -104,9 +105,10 @@ def _alpha_slope(alpha: Value, b: Value, side: Value, log: Tensor, g: Tensor, t:
     small_e = (small_t * LOG2E).exp2()
     first, *rest = row(tables.EXP_DIFFERENCE, t)
     series = inner = t.new_full((), first)
+    points = -small_log, -small_t
     for coefficient in rest:
-        inner = torch.addcmul(t.new_full((), coefficient), inner, small_log, value=-1)
-        series = torch.addcmul(inner, series, small_t, value=-1)
+        inner = multiply_add(inner, points[0], coefficient)
+        series = multiply_add(series, points[1], inner)
     series = g.clamp(max=1) * 0.5 * small_log * small_log * small_e * series
 
     tail = blend(

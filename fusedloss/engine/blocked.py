@@ -111,7 +111,7 @@ class Sweep:
                     results[i] = self._sum(i, term, factor, sum_dtype)
                 else:
                     results[i] = self._allocate(i)
-                    torch.mul(term, factor, out=results[i] if results[i].dim() == term.dim() else results[i][None])
+                    torch.mul(term, factor, out=self._at_rank(i, results[i]))
         else:
             self._run_blocks(values, wanted, predicted, sum_dtype, results)
 
@@ -152,9 +152,9 @@ class Sweep:
                 elif job.outputs[i].summed:
                     results[i][blocks.narrowed(index, job.outputs[i].extent)] += self._sum(i, term, factor, sum_dtype)
                 elif job.sparse:
-                    results[i][index] = (term * factor).to(results[i].dtype)
+                    self._at_rank(i, results[i])[index] = (term * factor).to(results[i].dtype)
                 else:
-                    torch.mul(term, factor, out=results[i][index])
+                    torch.mul(term, factor, out=self._at_rank(i, results[i])[index])
 
     def _terms(self, block: list[Any], wanted: Sequence[int], predicted: float) -> Iterator[tuple[int, Tensor, Value]]:
         """Each wanted output in one block, as a tensor of the block's shape and a factor."""
@@ -233,6 +233,9 @@ class Sweep:
 
     def _allocate(self, i: int) -> Tensor:
         return blocks.allocate(self.job.outputs[i].shape, self.layouts[i], self.job.outputs[i].dtype)
+
+    def _at_rank(self, i: int, result: Tensor) -> Tensor:
+        return result if result.dim() == len(self.job.shape) else result.view(self.job.outputs[i].extent)
 
     def _sum(self, i: int, term: Tensor, factor: Value, dtype: torch.dtype | None) -> Any:
         if type(factor) is not float or factor != 1:

@@ -47,7 +47,7 @@ def normalizer(value: object) -> None:
     elif isinstance(value, str) or value is None:
         if value not in NORMALIZERS:
             raise ValueError(f"normalize must be 'weights', 'valid', 'numel', a number or a 0-d tensor, got {value!r}")
-    elif not -math.inf < real("normalize", value) < math.inf:
+    elif not is_integer(value) and not -math.inf < real("normalize", value) < math.inf:
         raise ValueError(f"normalize must be a finite number, got {value!r}")
 
 

@@ -59,7 +59,7 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
     return True
 
 
-def _new_route(problem: Problem, inputs: Inputs, backend: str, ranks: bool) -> Route:
+def _new_route(problem: Problem, inputs: Inputs, backend: str) -> Route:
     device = inputs[TARGET].device
     engine: Engine | None = None
     if device.type != "meta" and all(probes.is_plain(x) for x in inputs if isinstance(x, Tensor)):
@@ -77,7 +77,7 @@ def _new_route(problem: Problem, inputs: Inputs, backend: str, ranks: bool) -> R
     slots = zip(PARAMETERS, problem.family.parameters, strict=False)
     return Route(
         problem,
-        Plan(problem, inputs, needs, engine, ranks),
+        Plan(problem, inputs, needs, engine),
         device if engine is _kernel_sweep else None,
         tuple((slot, parameter) for slot, parameter in slots if problem.extents[slot] is None),
         float(problem.slice_size) if problem.normalize == "numel" else None,
@@ -91,7 +91,7 @@ def _problem(
     if not ranks:
         return problem
     # Given losses are ranked as they are, and computed ones before they are rounded to half precision.
-    return problem._replace(result_dtype=inputs[TARGET].dtype if family is IDENTITY else problem.dtype)
+    return problem._replace(ranked=True, result_dtype=inputs[TARGET].dtype if family is IDENTITY else problem.dtype)
 
 
 def _route(family: Family, inputs: Inputs, reduction: str, dim: Any, backend: str, alone: str, ranks: bool) -> Route:
@@ -125,7 +125,7 @@ def _route(family: Family, inputs: Inputs, reduction: str, dim: Any, backend: st
     if len(_routes) >= _MOST_ROUTES:
         _routes.clear()
     problem = _problem(family, inputs, reduction, dim, backend, alone, ranks)
-    route = _routes[key] = _new_route(problem, inputs, backend, ranks)
+    route = _routes[key] = _new_route(problem, inputs, backend)
     return route
 
 
@@ -148,7 +148,10 @@ def _fill_numbers(route: Route, inputs: list[Any]) -> None:
 
 def check(family: Family, inputs: Inputs, reduction: str, dim: Any, backend: str) -> Problem:
     """Raise what `loss` would raise for these tensors and options, and launch nothing."""
-    return _route(family, inputs, reduction, dim, backend, "", False).problem
+    problem = _route(family, inputs, reduction, dim, backend, "", False).problem
+    if problem.normalize == "given" and problem.extents[DENOMINATOR] is None:
+        check_divisor(inputs[DENOMINATOR], problem.dtype)
+    return problem
 
 
 def loss(
@@ -183,7 +186,7 @@ def psi(family: Family, inputs: list[Any], backend: str) -> Tensor:
     route = _route(family, inputs, "none", None, backend, "r", False)
     if route.plan is None or route.plan.needs or route.problem.result_dtype != inputs[TARGET].dtype:
         return reference.psi(route.problem, inputs)
-    plan = Plan(route.problem, inputs, [TARGET], route.plan.engine, False)
+    plan = Plan(route.problem, inputs, [TARGET], route.plan.engine)
     _fill_numbers(route, inputs)
     operands = inputs + plan.padding
     operands[UPSTREAM] = inputs[TARGET].new_ones(()).expand(route.problem.shape)

@@ -72,9 +72,14 @@ def indicator(compare: Callable[..., Tensor], x: Tensor, other: Value) -> Tensor
     return compare(x, other).to(x.dtype)
 
 
+def multiply_add(a: Tensor, b: Tensor, c: Value) -> Tensor:
+    """a · b + c in one pass. The compiler fuses it anyway, and crashes on `addcmul` under `jvp` (torch 2.13)."""
+    return a * b + c if torch.compiler.is_compiling() else torch.addcmul(as_tensor(a, c), a, b)
+
+
 def blend(flag: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`torch.where` on an indicator. Each side must be finite where the other is taken."""
-    return torch.addcmul(flag * chosen, 1 - flag, other)
+    return multiply_add(1 - flag, other, flag * chosen)
 
 
 def row(table: tuple[tuple[float, ...], ...], like: Tensor) -> tuple[float, ...]:
@@ -86,7 +91,7 @@ def polynomial(x: Tensor, table: tuple[tuple[float, ...], ...]) -> Tensor:
     first, *rest = row(table, x)
     result = x.new_full((), first)
     for coefficient in rest:
-        result = torch.addcmul(x.new_full((), coefficient), result, x)
+        result = multiply_add(result, x, coefficient)
     return result
 
 

@@ -9,7 +9,20 @@ import torch
 from torch import Tensor
 
 from .barron import barron
-from .elementary import FAR, Curve, Value, at_most, clip, known_below, known_never, largest, log1p_square, select, sign
+from .elementary import (
+    FAR,
+    Curve,
+    Value,
+    at_most,
+    clip,
+    known_below,
+    known_never,
+    largest,
+    log1p_square,
+    multiply_add,
+    select,
+    sign,
+)
 
 
 def mse(r: Tensor) -> Curve:
@@ -46,7 +59,7 @@ def _hyperbola(r: Tensor, scale: Value) -> tuple[Tensor, Tensor, Tensor]:
     """r, clipped where √(1 + y²) equals |y|; y = r / scale for that r; and 1 / √(1 + y²)."""
     clipped = clip(r, at_most(scale * 1e18, largest(r)))
     y = clipped / scale
-    return clipped, y, torch.addcmul(r.new_ones(()), y, y).rsqrt()
+    return clipped, y, multiply_add(y, y, 1.0).rsqrt()
 
 
 def pseudo_huber(r: Tensor, delta: Value) -> Curve:

@@ -15,9 +15,7 @@ from ..kernels.job import (
     ITEMS,
     LOSS,
     MASK,
-    PRED,
     SLOTS,
-    TARGET,
     UPSTREAM,
     WEIGHTS,
     Job,
@@ -59,20 +57,16 @@ class Plan:
 
     `value` yields the loss, its COUNT if it has one, and then the summed gradients in `early`, for an upstream value
     of 1. `fused` yields those and then the elementwise gradients in `predicted`. Both take their denominator from
-    `count` if there is one. The `late` steps yield all other gradients in backward. With `ranks`, the loss is the
-    items of a CVaR, and its gradients are those of their tail.
+    `count` if there is one. The `late` steps yield all other gradients in backward.
     """
 
-    def __init__(self, problem: Problem, inputs: Inputs, needs: Sequence[int], engine: Engine, ranks: bool) -> None:
+    def __init__(self, problem: Problem, inputs: Inputs, needs: Sequence[int], engine: Engine) -> None:
         self.problem, self.needs, self.engine, self._inputs = problem, needs, engine, inputs
-        self.ranks = ranks
+        ranks = problem.ranked
         self.padding = [None] * (SLOTS - len(inputs))
         self.counts = problem.normalize in ("weights", "valid")
-        # A problem of rank 0 runs as one of shape [1].
-        self._shape = problem.shape or (1,)
-        self._ones = ones = (1,) * len(self._shape)
-        extents = [extent if extent != () else ones for extent in (*problem.extents, *self.padding)]
-        result_extent = problem.result_extent or ones
+        ones, result_extent = (1,) * len(problem.shape), problem.result_extent
+        extents: list[Any] = [*problem.extents, *self.padding]
 
         summed = problem.axes is not None
         loss = Output(LOSS, problem.result_shape, result_extent, problem.result_dtype, summed)
@@ -86,7 +80,7 @@ class Plan:
         self.early: list[int] = []
         self.predicted: list[int] = []
         if problem.is_full and not ranks:
-            self.predicted = groups.pop(self._shape, [])
+            self.predicted = groups.pop(problem.shape, [])
             self.early = groups.pop(ones, [])
             if groups:
                 self.early += groups.pop(next(iter(groups)))
@@ -106,7 +100,7 @@ class Plan:
         if ranks:
             extents[ITEMS], extents[CUT] = result_extent, ones
         # Elementwise gradients and totals share a sweep with one group of other sums.
-        shared = groups.pop(self._shape, []) + groups.pop(ones, [])
+        shared = groups.pop(problem.shape, []) + groups.pop(ones, [])
         late = list(groups.values()) or [[]]
         late[0] = shared + late[0]
         self.late = [self._backward_step(extents, slots) for slots in late if slots]
@@ -127,7 +121,7 @@ class Plan:
 
     def _gradient(self, slot: int, extents: list[Any]) -> Output:
         tensor = self._inputs[slot]
-        return Output(slot, tuple(tensor.shape), extents[slot], tensor.dtype, extents[slot] != self._shape)
+        return Output(slot, tuple(tensor.shape), extents[slot], tensor.dtype, extents[slot] != self.problem.shape)
 
     def _step(self, extents: list[Any], outputs: list[Output], **options: bool) -> Step:
         problem = self.problem
@@ -135,7 +129,7 @@ class Plan:
         job = Job(
             problem.family.name,
             tuple(parameter.bounds(problem.dtype) for parameter in problem.family.parameters),
-            self._shape,
+            problem.shape,
             problem.dtype,
             tuple(extents),
             tuple(outputs),
@@ -147,15 +141,15 @@ class Plan:
 
     def _backward_step(self, extents: list[Any], slots: list[int]) -> Step:
         gradients = [self._gradient(slot, extents) for slot in slots]
-        return self._step(extents, gradients, sparse=self.ranks and self.problem.axes is not None)
+        return self._step(extents, gradients, sparse=self.problem.ranked and self.problem.axes is not None)
 
     def _count_step(self, extents: list[Any]) -> Step:
         """The denominator, from the mask and weights alone and at their own size."""
         self._counted = (MASK, WEIGHTS) if self.problem.normalize == "weights" else (MASK,)
         kept = [extent if slot in self._counted else None for slot, extent in enumerate(extents)]
-        shape = tuple(map(max, zip(*filter(None, kept), strict=True)))
-        self._fraction = math.prod(shape) / math.prod(self._shape)
-        total = Output(LOSS, (), self._ones, self.problem.dtype, True)
+        shape = tuple(map(max, zip(*(extent for extent in kept if extent is not None), strict=True)))
+        self._fraction = math.prod(shape) / math.prod(self.problem.shape)
+        total = Output(LOSS, (), (1,) * len(shape), self.problem.dtype, True)
         return Step(self.engine, UNIT, Job(UNIT.name, (), shape, self.problem.dtype, tuple(kept), (total,)))
 
     def denominator(self, operands: Operands) -> Tensor:

@@ -26,6 +26,8 @@ class Problem(NamedTuple):
     axes: tuple[int, ...] | None
     # "weights", "valid", "numel" or "given" for a mean, in the cheapest form that is equal; else None.
     normalize: str | None
+    # The results are the items of a CVaR, and the gradients are those of their tail.
+    ranked: bool = False
 
     @property
     def is_full(self) -> bool:
@@ -69,7 +71,8 @@ def _joint_shape(y_pred: Tensor, target: Tensor) -> Shape:
     shape = tuple(a if a == b or b == 1 else b for a, b in zip(first, second, strict=True))
     if not _fits(first, shape):
         raise ValueError(
-            f"y_pred and target must have equal sizes, or size 1, on every axis, {got.format(list(first), list(second))}"
+            "y_pred and target must have equal sizes, or size 1, on every axis, "
+            + got.format(list(first), list(second))
         )
     return shape
 
@@ -144,6 +147,9 @@ def autocasts(tensor: Tensor) -> bool:
 
 def check_divisor(value: Any, dtype: torch.dtype) -> float:
     """A numeric `normalize` as a float that `dtype` can hold."""
+    if checks.is_integer(value):
+        # It may be a symbolic size, which a comparison or `float` would pin to one value.
+        return value if torch.compiler.is_compiling() else float(value)
     checks.normalizer(value)
     number, info = float(value), torch.finfo(dtype)
     if number != 0 and not info.tiny <= abs(number) <= info.max:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, PRED, TARGET, WEIGHTS
 from . import analytic, probes
-from .elementary import Curve, indicator, widest
+from .elementary import Curve, indicator, multiply_add, widest
 from .families import Family
 from .problem import Inputs, Problem, check_divisor
 
@@ -18,7 +18,7 @@ def _aligned(problem: Problem, inputs: Inputs, slot: int) -> Any:
     extent = problem.extents[slot]
     if extent is None:
         return None
-    tensor = inputs[slot].reshape(extent)
+    tensor = inputs[slot] if inputs[slot].dim() == len(extent) else inputs[slot].reshape(extent)
     return tensor != 0 if slot == MASK else tensor.to(problem.dtype)
 
 
@@ -66,7 +66,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
         keep = _both(mask, weights != 0)
         if weights.requires_grad or probes.is_transformed():
             # A weight of 0 keeps its element in the graph, for the sake of its own gradient, if ρ is finite.
-            fixed = analytic.rho(problem.family, r.detach(), [p.detach() for p in parameters], None, None)
+            fixed = analytic.rho(problem.family, r.detach(), [p.detach() for p in parameters])
             spare = _both(mask, weights == 0) & fixed.isfinite()
             keep = keep | spare
         weights = torch.where(keep, weights, 0)
@@ -81,7 +81,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     if denominator is not None:
         keep = _both(keep, denominator != 0)
 
-    terms = analytic.rho(problem.family, r, parameters, keep, spare)
+    terms = analytic.rho(problem.family, r, parameters, keep, spare, problem.ranked)
     if weights is not None:
         terms = weights * terms
     if problem.axes is None:
@@ -89,15 +89,15 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     total = _sum(problem, terms)
     if denominator is not None:
         total = divide(total, denominator)
-    elif problem.normalize == "numel":
-        total = total / torch.sym_max(problem.slice_size, 1)
+    elif problem.normalize == "numel" and problem.slice_size > 0:
+        total = total / problem.slice_size
     return total.reshape(problem.result_shape).to(problem.result_dtype, copy=True)
 
 
 def shares(ranked: Tensor, cut: Tensor) -> Tensor:
     """Each item's weight in the tail that `cut` describes."""
     threshold, above, at = cut[:3].to(ranked.dtype).unbind()
-    return torch.addcmul(indicator(torch.gt, ranked, threshold) * above, indicator(torch.eq, ranked, threshold), at)
+    return multiply_add(indicator(torch.eq, ranked, threshold), at, indicator(torch.gt, ranked, threshold) * above)
 
 
 def tail_sum(items: Tensor, ranked: Tensor, cut: Tensor) -> Tensor:
@@ -127,4 +127,4 @@ def cvar(problem: Problem, inputs: Inputs, select: Select) -> Tensor:
     value, cut = select(ranked.reshape(-1).contiguous(), count)
     total = tail_sum(items, ranked.to(problem.dtype), cut)
     # The selection's own value is kept: it is exact where that sum would meet infinities of both signs.
-    return analytic.rho(_STAND_IN, total, [value], None, None)
+    return analytic.rho(_STAND_IN, total, [value])

@@ -119,5 +119,5 @@ class AdaptiveRobustLoss(ReducedLoss):
         # The transform is a launch, so the call is checked first, with the latents in place of its results.
         latents = [self.latent_alpha, self.latent_scale]
         dtype = dispatch.check(families.BARRON, inputs + latents, self.reduction, self.dim, self.backend).dtype
-        values = adaptive.transform(*latents, self._limits, dtype, self.backend)
+        values = adaptive.transform(latents[0], latents[1], self._limits, dtype, self.backend)
         return families.BARRON_LIKELIHOOD, list(values)

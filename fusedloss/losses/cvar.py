@@ -37,9 +37,9 @@ def _check_base(base: Any) -> str | FamilyLoss:
 class CVaRLoss(Loss):
     """The mean loss of the worst fraction `alpha` of the samples, or of the elements.
 
-    `base_loss` names a family, which takes its parameter from `delta`, `c` or `scale`; or it is a family's module, which
-    supplies only its ρ. `over="sample"` ranks each sample's Σ mask · weights · ρ over its Σ mask, and "element" ranks
-    weights · ρ. `reduction="none"` returns those items unranked. `functional.cvar` describes `tail` and ties.
+    `base_loss` names a family, which takes its parameter from `delta`, `c` or `scale`; or it is a family's module,
+    which supplies only its ρ. `over="sample"` ranks each sample's Σ mask · weights · ρ over its Σ mask, and "element"
+    ranks weights · ρ. `reduction="none"` returns those items unranked. `functional.cvar` describes `tail` and ties.
 
     >>> CVaRLoss(alpha=0.5)(torch.zeros(4), torch.tensor([1.0, 2.0, 3.0, 4.0]))
     tensor(12.5000)

@@ -11,7 +11,7 @@ class WeightedMSELoss(FamilyLoss):
     """`functional.mse_loss` as a module.
 
     >>> WeightedMSELoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(6.7500)
     """
 
     family = families.MSE
@@ -32,7 +32,7 @@ class WeightedL1Loss(FamilyLoss):
     """`functional.l1_loss` as a module.
 
     >>> WeightedL1Loss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(2.1667)
     """
 
     family = families.L1
@@ -56,7 +56,7 @@ class WeightedHuberLoss(FamilyLoss):
     """`functional.huber_loss` as a module.
 
     >>> WeightedHuberLoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(1.7083)
     """
 
     family = families.HUBER
@@ -79,7 +79,7 @@ class WeightedSmoothL1Loss(FamilyLoss):
     """`functional.smooth_l1_loss` as a module.
 
     >>> WeightedSmoothL1Loss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(1.7083)
     """
 
     family = families.SMOOTH_L1
@@ -102,7 +102,7 @@ class PseudoHuberLoss(FamilyLoss):
     """`functional.pseudo_huber_loss` as a module.
 
     >>> PseudoHuberLoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(1.4924)
     """
 
     family = families.PSEUDO_HUBER
@@ -125,7 +125,7 @@ class CauchyLoss(FamilyLoss):
     """`functional.cauchy_loss` as a module. `scale` is another name for `c`, which defaults to 1.
 
     >>> CauchyLoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(1.5553)
     """
 
     family = families.CAUCHY
@@ -158,7 +158,7 @@ class TukeyBiweightLoss(FamilyLoss):
     """`functional.tukey_biweight_loss` as a module.
 
     >>> TukeyBiweightLoss(c=3.0)(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(0.9548)
     """
 
     family = families.TUKEY_BIWEIGHT
@@ -181,7 +181,7 @@ class BarronLoss(FamilyLoss):
     """`functional.barron_loss` as a module.
 
     >>> BarronLoss(alpha=-2.0)(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(0.9059)
     """
 
     family = families.BARRON
@@ -206,7 +206,7 @@ class LogCoshLoss(FamilyLoss):
     """`functional.log_cosh_loss` as a module.
 
     >>> LogCoshLoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(1.5841)
     """
 
     family = families.LOG_COSH
@@ -229,7 +229,7 @@ class CharbonnierLoss(FamilyLoss):
     """`functional.charbonnier_loss` as a module.
 
     >>> CharbonnierLoss()(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(2.1667)
     """
 
     family = families.CHARBONNIER
@@ -252,7 +252,7 @@ class QuantileLoss(FamilyLoss):
     """`functional.quantile_loss` as a module.
 
     >>> QuantileLoss(quantile=0.75)(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(0.9583)
     """
 
     family = families.QUANTILE
@@ -275,7 +275,7 @@ class ExpectileLoss(FamilyLoss):
     """`functional.expectile_loss` as a module.
 
     >>> ExpectileLoss(expectile=0.75)(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(4.7917)
     """
 
     family = families.EXPECTILE
@@ -298,7 +298,7 @@ class QuantileHuberLoss(FamilyLoss):
     """`functional.quantile_huber_loss` as a module.
 
     >>> QuantileHuberLoss(quantile=0.75)(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]))
-    @@
+    tensor(0.6979)
     """
 
     family = families.QUANTILE_HUBER

@@ -36,10 +36,7 @@ def loss(
     checks.tensor("target", target)
     shape = input.shape
     dtype = torch.promote_types(input.dtype, target.dtype)
-    if not input.is_floating_point():
-        checks.tensor("target, if input has an integer dtype,", target, floating=True)
-        input = input.to(dtype)
-    elif family is families.HUBER:
+    if family is families.HUBER:
         dtype = input.dtype
     if target.shape != shape:
         warnings.warn(
@@ -55,16 +52,20 @@ def loss(
         checks.tensor("weight", weight)
         if weight.shape != shape:
             raise ValueError(f"weight must have the shape of input, {list(shape)}, got {list(weight.shape)}")
-        if weight.is_floating_point() and (weight.dim() or not input.dim()):
+        # A 0-d weight widens the result only where torch combines it with another 0-d tensor, or with integers.
+        divides = reduction == "mean" and family is not families.HUBER
+        if weight.is_floating_point() and (weight.dim() or divides or not (input.dim() and dtype.is_floating_point)):
             dtype = torch.promote_types(dtype, weight.dtype)
         weight = _at_rank(weight, input.dim())
-        if reduction == "mean" and family is families.HUBER:
+        if reduction == "mean" and not divides:
             normalize = "numel"
-        elif reduction == "mean" and weight.shape != target.shape:
+        elif divides and weight.shape != target.shape:
             # torch divides by the weights' sum as they were given, however far they are broadcast.
             normalize = weight.sum(dtype=torch.promote_types(dtype, torch.float32))
-        elif reduction == "none":
-            input = input.to(dtype)
+    # An integer input, or an elementwise result that is wider than it would otherwise be.
+    if dtype.is_floating_point and (not input.is_floating_point() or (weight is not None and reduction == "none")):
+        input = input.to(dtype)
+    checks.tensor("input", input, floating=True)
     if dtype.itemsize < 4 and autocasts(input):
         dtype = torch.float32
 

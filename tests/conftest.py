@@ -1,0 +1,83 @@
+"""Without a GPU the kernels run in Triton's interpreter, and every launch is noted for the offline compile check."""
+
+import os
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+import pytest
+
+from fusedloss.catalog import FAMILIES
+
+from . import interpreter
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--launches", metavar="DIR", help="save the suite's launches there, for tests/compile_launches.py")
+    parser.addoption("--draws", type=int, default=300, help="examples for tests/test_random_calls.py")
+    parser.addoption("--draw-seed", type=int, default=0, help="seed for tests/test_random_calls.py")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
+    if DEVICE == "cpu":
+        interpreter.speed_up()
+        if config.getoption("launches"):
+            config.add_cleanup(interpreter.record_launches(config.getoption("launches")))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and DEVICE == "cpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def poisoned_buffers(monkeypatch):
+    """Fill the engines' fresh outputs with NaN, so that an element they fail to write shows."""
+    allocate = torch.empty_strided
+
+    def poisoned(*args, **kwargs):
+        tensor = allocate(*args, **kwargs)
+        return tensor.fill_(torch.nan) if type(tensor) is torch.Tensor and tensor.is_floating_point() else tensor
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch, "empty_strided", poisoned)
+
+
+@pytest.fixture(params=["torch", "auto", "triton"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["auto", "triton"])
+def engine(request):
+    """The backends that fuse: the blocked CPU engine and the kernels."""
+    return request.param
+
+
+@pytest.fixture
+def device(request):
+    """Where tensors are made: on the GPU if there is one, except that "auto" stands for the CPU engine."""
+    chosen = getattr(getattr(request.node, "callspec", None), "params", {})
+    on_cpu = DEVICE == "cpu" or "auto" in (chosen.get("backend"), chosen.get("engine"))
+    if on_cpu:
+        yield torch.device("cpu")
+    else:
+        with torch.device(DEVICE):
+            yield torch.device(DEVICE)
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def small_tiles():
+    with interpreter.small_tiles():
+        yield

@@ -1,0 +1,59 @@
+"""Hooks into the engines and into Triton's interpreter."""
+
+import contextlib
+import os
+import pickle
+from pathlib import Path
+from unittest import mock
+
+from triton.runtime import interpreter
+
+from bench import offline
+from fusedloss.engine import blocks, dispatch
+from fusedloss.kernels import device, geometry
+
+
+@contextlib.contextmanager
+def small_tiles():
+    """Tiles, grids and CPU blocks so small that a few hundred elements take every path that millions would."""
+    configs = {"default": dict.fromkeys("248", geometry.Config(block=32, warps=1, programs=4))}
+    with (
+        mock.patch.multiple(geometry, CONFIGS=configs, LONE_STEPS=2),
+        mock.patch.object(blocks, "BLOCK", 24),
+        mock.patch.object(dispatch, "_routes", {}),
+    ):
+        yield
+
+
+def speed_up():
+    """The interpreter patches `triton.language` anew for each device function call. Once for each launch will do."""
+    patch, run = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched = set()
+
+    def patch_once(function):
+        key = function.__module__ if function.__module__.startswith("triton") else "kernels"
+        if key not in patched:
+            patched.add(key)
+            return patch(function)
+
+    def run_afresh(self, *args, **kwargs):
+        patched.clear()
+        return run(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_afresh
+
+
+def record_launches(folder):
+    """Note every launch from now on. Returns a function that saves them in `folder`."""
+    launch, seen = device.launch, set()
+
+    def recording(kernel, programs, warps, where, arguments, *cache):
+        seen.add(offline.describe(kernel, warps, arguments))
+        launch(kernel, programs, warps, where, arguments, *cache)
+
+    def save():
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, f"{os.getpid()}.pickle").write_bytes(pickle.dumps(seen))
+
+    device.launch = recording
+    return save

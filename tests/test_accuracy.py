@@ -1,0 +1,146 @@
+"""ρ, ψ and the parameters' gradients against mpmath, over the whole promised range."""
+
+import functools
+import math
+
+import mpmath as mp
+import pytest
+import torch
+
+from .families import INF, TEXTBOOK, loss, module, names
+
+pytestmark = pytest.mark.usefixtures("device")
+
+CASES = [(family, parameters) for family, (_, sets) in TEXTBOOK.items() for parameters in sets]
+HALF_BOUNDS = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def residuals(family, parameters, dtype):
+    """|r| / scale from 1e-15 to 1e30, densely around 1, where the formulas change branches."""
+    scale = parameters[-1] if parameters and 0 < parameters[-1] < INF else 1.0
+    scale = 1 / scale if family == "log_cosh" else scale
+    spread = torch.cat([torch.linspace(-15, 30, 46), torch.linspace(-3.5, 1.6, 70)]).double()
+    edge = 1 + torch.tensor([-1e-2, -1e-4, -1e-6, 1e-6, 1e-4]).double()
+    r = (torch.cat([10**spread, edge]) * scale).to(dtype)
+    r[::2] *= -1
+    return r[r.isfinite() & (r != 0)]
+
+
+@functools.cache
+def exact(family, r, parameters):
+    """ρ and its derivatives by r and each parameter, from central differences with digits to spare."""
+    rho = TEXTBOOK[family][0]
+    with mp.workdps(260):
+        point = [mp.mpf(x) for x in (r, *parameters)]
+        results = [rho(*point)]
+        for i, x in enumerate(point):
+            step = (abs(x) or 1) * mp.mpf(10) ** -60
+            if mp.isinf(x):
+                results.append(0)
+            elif x == 0 and family == "smooth_l1":
+                results.append((rho(point[0], step) - results[0]) / step)
+            else:
+                ahead, behind = (rho(*point[:i], x + s, *point[i + 1 :]) for s in (step, -step))
+                results.append((ahead - behind) / (2 * step))
+        return [float(x) for x in results]
+
+
+def bound(family, quantity, r, parameters, dtype):
+    if dtype in HALF_BOUNDS:
+        return HALF_BOUNDS[dtype]
+    if family != "barron":
+        return 2e-6 if dtype == torch.float32 else 1e-13
+    alpha, x = parameters[0], r / parameters[1]
+    b = abs(alpha - 2)
+    # At α = 2 the promised factor is infinite. The plain bound holds there.
+    t = x * x / 2 if alpha == -INF else max(abs(alpha), b) * math.log1p(x * x / b) / 2 if b else 0
+    single, double = (1e-5, 1e-10) if quantity == "alpha" else (3e-6, 1e-13)
+    return (single if dtype == torch.float32 else double) * (1 + t)
+
+
+def check(family, r, parameters, found):
+    """`found` maps quantities to tensors, in the order of `exact`."""
+    dtype = r.dtype
+    low, high = (torch.finfo(dtype).tiny, torch.finfo(dtype).max) if dtype in HALF_BOUNDS else (1e-36, 1e36)
+    arithmetic = torch.promote_types(dtype, torch.float32)
+    rounded = tuple(torch.tensor(parameters, dtype=arithmetic).tolist())
+    checked = 0
+    for column, (quantity, values) in enumerate(found.items()):
+        if quantity == "alpha" and rounded[0] == 2:
+            assert (values == INF).all()
+            continue
+        for x, value in zip(r.tolist(), values.tolist(), strict=True):
+            expected = exact(family, x, rounded)[column]
+            assert not math.isnan(value), (quantity, x)
+            if max(low, 1e-36) <= abs(expected) <= min(high, 1e36):
+                checked += 1
+                assert abs(value / expected - 1) <= bound(family, quantity, x, rounded, dtype), (quantity, x, expected)
+            elif abs(expected) < 1:
+                assert abs(value) <= 2 * max(low, 1e-36), (quantity, x, expected)
+    return checked
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("family", "parameters"), CASES, ids=str)
+def test_rho_and_psi(family, parameters, dtype, backend):
+    r = residuals(family, parameters, dtype)
+    curves = module(family, **dict(zip(names(family), parameters, strict=True)), backend=backend)
+    checked = check(family, r, parameters, {"rho": curves.rho(r), "psi": curves.psi(r)})
+    assert checked > 50 or dtype == torch.float16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("family", "parameters"), [case for case in CASES if case[1]], ids=str)
+def test_tensor_parameters_and_their_gradients(family, parameters, dtype, backend):
+    r = residuals(family, parameters, dtype)
+    variables = [r.clone().requires_grad_(), *(torch.full_like(r, x, requires_grad=True) for x in parameters)]
+    rho = loss(family, torch.zeros_like(r), *variables, reduction="none", backend=backend)
+    gradients = torch.autograd.grad(rho, variables, torch.ones_like(rho))
+    assert check(family, r, parameters, dict(zip(["rho", "psi", *names(family)], [rho, *gradients], strict=True))) > 50
+
+
+@pytest.mark.parametrize(("family", "parameters"), CASES, ids=str)
+def test_moderate_residuals_alone(family, parameters):
+    """The CPU engine takes shortcuts in a block with no extreme value, and for parameters that are single numbers."""
+    r = residuals(family, parameters, torch.float32).cpu()
+    r = r[r.abs() < 1e8]
+    curves = module(family, **dict(zip(names(family), parameters, strict=True)))
+    found = {"rho": curves.rho(r), "psi": curves.psi(r)}
+    slopes = []
+    for x in r if parameters else ():
+        variables = [torch.tensor(float(p), device="cpu", requires_grad=True) for p in parameters]
+        slopes.append(torch.stack(torch.autograd.grad(loss(family, x * 0, x, *variables), variables)))
+    found |= dict(zip(names(family), zip(*slopes, strict=True), strict=True))
+    assert check(family, r, parameters, {name: torch.stack(tuple(x)) for name, x in found.items()}) > 50
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("family", "parameters"), CASES, ids=str)
+def test_infinite_and_nan_residuals(family, parameters, dtype, backend):
+    r = torch.tensor([INF, -INF, math.nan], dtype=dtype)
+    curves = module(family, **dict(zip(names(family), parameters, strict=True)), backend=backend)
+    found = torch.stack([curves.rho(r), curves.psi(r)], 1)
+    assert found[2].isnan().all()
+    rho = TEXTBOOK[family][0]
+    with mp.workdps(60):
+        for row, side in zip(found.tolist(), (1, -1), strict=False):
+            # Far enough out that even r ** 1e-6 has grown: a limit is infinite if the value is still growing there.
+            def curve(far, side=side):
+                x, point = side * far, [mp.mpf(p) for p in parameters]
+                if family == "log_cosh":
+                    return abs(x) * point[0], side * point[0]
+                if parameters[:1] == (-INF,):
+                    return 1, 0
+                return rho(x, *point), (rho(x * (1 + mp.mpf(10) ** -25), *point) - rho(x, *point)) / x * 10**25
+
+            for value, near, far in zip(row, curve(mp.mpf(10) ** 10**8), curve(mp.mpf(10) ** 10**9), strict=True):
+                expected = math.copysign(INF, mp.sign(far)) if abs(far) > 2 * abs(near) else float(far)
+                assert value == pytest.approx(expected, rel=1e-6 if dtype == torch.float64 else 1e-4, abs=1e-30)
+
+
+@pytest.mark.parametrize("magnitude", [1e-30, 0.1, 1e36])
+def test_long_sums_stay_accurate_and_in_range(magnitude, backend):
+    target = torch.full((3, 200_003), magnitude)
+    for dim in (None, 1):
+        found = loss("l1", torch.zeros(1, 1), target, dim=dim, backend=backend)
+        torch.testing.assert_close(found, torch.full_like(found, magnitude), rtol=1e-5, atol=0)

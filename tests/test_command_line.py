@@ -1,0 +1,88 @@
+"""`verify`, `info` and `fusedloss.testing`: they pass on right results and point at wrong ones."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fusedloss
+from fusedloss import info, verify
+from fusedloss.engine import blocked
+from fusedloss.testing import assert_matches_reference, deviations
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+
+
+@pytest.fixture
+def faulty_cpu_engine(monkeypatch):
+    run = blocked.Sweep._run
+
+    def spoiled(self, *args):
+        results = run(self, *args)
+        if results[-1] is not None and results[-1].dim() == 2:
+            results[-1][5, 2] *= 1.001
+        return results
+
+    monkeypatch.setattr(blocked.Sweep, "_run", spoiled)
+
+
+def test_verify_covers_every_dtype_and_backend():
+    result = python("-m", "fusedloss", "verify", "--json", "-k", "tukey")
+    report = json.loads(result.stdout)
+    assert result.returncode == 0 and report["passed"] and len(report["results"]) == 12
+    assert "[1/1] tukey_biweight" in result.stderr
+    assert torch.cuda.is_available() or "interpreter" in report["note"]
+
+
+def test_verify_fails_on_a_mismatch(faulty_cpu_engine, capsys):
+    assert verify.main("mse", as_json=False) == 1
+    assert "FAIL" in capsys.readouterr().out
+    assert verify.main("no such loss", as_json=False) == 2
+
+
+def test_the_worst_mismatch_is_located(faulty_cpu_engine):
+    with pytest.raises(AssertionError, match=r"gradient of y_pred at index \[5, 2\] is .* where the reference has"):
+        assert_matches_reference(fusedloss.CauchyLoss(), *torch.randn(2, 8, 4))
+
+
+def test_checking_leaves_gradients_alone():
+    y_pred, loss = torch.randn(8, requires_grad=True), fusedloss.AdaptiveRobustLoss()
+    found = deviations(loss, y_pred, torch.randn(8), None, torch.ones(8, requires_grad=True))
+    assert [x.name.split()[-1] for x in found] == ["value", "y_pred", "weights", "latent_alpha", "latent_scale"]
+    assert y_pred.grad is None and loss.latent_alpha.grad is None
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        fusedloss.TukeyBiweightLoss(1.1),
+        fusedloss.BarronLoss(-torch.inf),
+        fusedloss.CVaRLoss(0.2, "tukey", over="element"),
+    ],
+    ids=lambda loss: type(loss).__name__,
+)
+def test_no_false_alarm_at_thresholds_and_in_tails(loss):
+    assert_matches_reference(loss, torch.randn(400_000) + 100, torch.randn(400_000) * 3 + 100)
+
+
+def test_info_says_why():
+    assert torch.__version__ in info.report()
+    assert torch.cuda.is_available() or "torch sees no GPU" in info.report()
+
+
+def test_the_cpu_path_needs_no_triton_and_no_compiler():
+    script = """
+import sys
+sys.modules["triton"] = None
+import torch, fusedloss
+x = torch.ones(4, 2, requires_grad=True)
+for loss in (fusedloss.CauchyLoss(), fusedloss.AdaptiveRobustLoss(), fusedloss.CVaRLoss()):
+    loss(x, x * 2).backward()
+assert "torch._dynamo" not in sys.modules
+fusedloss.CauchyLoss(backend="triton")(x, x)
+"""
+    assert "ValueError: backend='triton' on cpu needs Triton" in python("-c", script).stderr

@@ -1,0 +1,117 @@
+"""`torch.compile`, `torch.export` and the other tracers."""
+
+import math
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fusedloss
+from fusedloss import functional
+
+from .families import INF, module, names, usual
+from .test_derivatives import PAIRS
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def outcome(loss, y_pred, *rest):
+    variables = [y_pred.detach().requires_grad_(), *(p for p in getattr(loss, "parameters", list)())]
+    value = loss(variables[0], *rest)
+    return value, torch.autograd.grad(value.sum() * 3, variables)
+
+
+def batch(size):
+    y_pred, mask = torch.randn(size, 6), torch.rand(size, 6) < 0.8
+    return y_pred, torch.randn(size, 6).masked_fill(~mask, math.nan), mask, torch.rand(size)
+
+
+def assert_compiles_once(loss, compiler, change=lambda: None):
+    compiled = torch.compile(loss, backend=compiler, fullgraph=True, dynamic=True)
+    for size, stance in ((5, "default"), (9, "fail_on_recompile"), (14, "fail_on_recompile")):
+        inputs = batch(size)
+        with torch.compiler.set_stance(stance):
+            found = outcome(compiled, *inputs)
+        torch.testing.assert_close(found, outcome(loss, *inputs), rtol=1e-5, atol=1e-6)
+        change()
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor], ids=["number", "tensor"])
+def test_every_family_compiles_to_one_graph(family, kind):
+    loss = module(family, **{name: kind(x) for name, x in zip(names(family), usual(family), strict=True)})
+
+    def schedule():
+        for name in names(family) if kind is torch.tensor else ():
+            setattr(loss, name, getattr(loss, name) * 0.9)
+
+    assert_compiles_once(loss, "aot_eager", schedule)
+
+
+class Everything(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.adaptive = fusedloss.AdaptiveRobustLoss(shape=(1, 6))
+        self.tails = torch.nn.ModuleList([fusedloss.CVaRLoss(0.3, "tukey", c=4.0), fusedloss.CVaRLoss(over="element")])
+        self.huber = fusedloss.nn.HuberLoss()
+
+    def forward(self, y_pred, target, mask, weights):
+        filled = target.nan_to_num()
+        terms = [loss(y_pred, target, mask, weights) for loss in (self.adaptive, *self.tails)]
+        terms += [self.huber(y_pred, filled), fusedloss.special.pseudo_huber(0.5, filled - y_pred).mean()]
+        terms += [functional.cvar(y_pred, k=3), functional.log_cosh_loss(y_pred, filled, dim=1, normalize=2).sum()]
+        terms += [functional.l1_loss(y_pred, filled, normalize=y_pred.shape[0])]
+        return torch.stack(terms)
+
+
+def test_inductor_with_dynamic_shapes():
+    assert_compiles_once(Everything(), "inductor")
+
+
+def test_compiled_cvar_uses_our_selection():
+    counter = CompileCounterWithBackend("eager")
+    torch.compile(fusedloss.CVaRLoss(), backend=counter, fullgraph=True)(*batch(5))
+    assert "fusedloss.select" in str(counter.graphs[0].graph)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_values_and_gradients(strict):
+    loss, size = Everything(), torch.export.Dim("size", min=2)
+    exported = torch.export.export(loss, batch(5), dynamic_shapes=[{0: size}] * 4, strict=strict).module()
+    inputs = batch(8)
+    torch.testing.assert_close(outcome(exported, *inputs), outcome(loss, *inputs), rtol=1e-5, atol=1e-6)
+
+
+def test_exported_gradients_are_the_analytic_ones(family):
+    loss = module(family, reduction="none")
+    inputs = torch.tensor([0.0, 1e-8, 1.3, -1e20, INF, math.nan]), torch.zeros(6)
+    exported = torch.export.export(loss, inputs).module()
+    torch.testing.assert_close(outcome(exported, *inputs), outcome(loss, *inputs), rtol=1e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["function", "adaptive", "CVaRLoss"])
+def test_compiled_transforms(name):
+    build, plain = PAIRS[name]
+    y_pred, target = (torch.randn(4, 3, dtype=torch.float64) for _ in range(2))
+
+    def derivatives(f):
+        slope = torch.func.grad(lambda y: f(y, target))
+        return lambda y: (torch.func.vmap(slope)(y[None]), torch.func.jvp(slope, (y,), (target,)))
+
+    compiled = torch.compile(derivatives(build("auto")), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(y_pred), derivatives(plain)(y_pred))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(*x), torch.jit.trace], ids=["make_fx", "jit.trace"])
+def test_tracers_bake_in_no_values(trace):
+    def loss(*inputs):
+        return functional.cauchy_loss(inputs[0], inputs[1], 2.0, *inputs[2:])
+
+    traced, inputs = trace(loss, batch(5)), batch(5)
+    torch.testing.assert_close(traced(*inputs), loss(*inputs))

@@ -1,0 +1,132 @@
+"""`fusedloss.nn` and `fusedloss.special` against the installed torch and SciPy."""
+
+import inspect
+import math
+import random
+import warnings
+
+import numpy as np
+import pytest
+import scipy.special
+import torch
+
+from fusedloss import nn, special
+
+FUNCTIONS = ["mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss"]
+MODULES = ["MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss"]
+SHAPES = [
+    ((), ()),
+    ((5,), (5,)),
+    ((4, 3), (4, 3)),
+    ((4, 1), (4,)),
+    ((3,), (2, 3)),
+    ((2, 3), ()),
+    ((), (3,)),
+    ((0, 2),) * 2,
+]
+DTYPES = [torch.float32] * 3 + [torch.float64, torch.float16, torch.bfloat16]
+
+
+def outcome(function, tensors, options):
+    """The value, the gradients and the number of warnings."""
+    leaves = {name: x.clone().requires_grad_(x.is_floating_point()) for name, x in tensors.items()}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        value = function(**leaves, **options)
+    gradients = torch.autograd.grad(value.sum() * 3, [x for x in leaves.values() if x.requires_grad])
+    return (value, *gradients), len(caught)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_match_torch(name):
+    pick, compared = random.Random(0).choice, 0
+    ours, theirs = getattr(nn.functional, name), getattr(torch.nn.functional, name)
+    accepted = inspect.signature(theirs).parameters
+    for _ in range(400):
+        shapes, dtype = pick(SHAPES), pick(DTYPES)
+        dtypes = pick([dtype] * 9 + [torch.int64]), pick([dtype] * 4 + [pick(DTYPES), torch.int64])
+        tensors = {
+            n: (torch.randn(s) * 8).round().div(4).to(d)
+            for n, s, d in zip(("input", "target"), shapes, dtypes, strict=True)
+        }
+        if "weight" in accepted and pick([True, False]):
+            tensors["weight"] = torch.randint(1, 5, shapes[0]).to(pick([dtype, pick(DTYPES), torch.int64]))
+        choices = {"reduction": ["none", "sum", "mean"], "delta": [1.0, 0.5], "beta": [1.0, 0.0, 2]}
+        choices |= {"size_average": [None] * 9 + [False], "reduce": [None] * 9 + [False]}
+        options = {key: pick(values) for key, values in choices.items() if key in accepted}
+        try:
+            expected, warned = outcome(theirs, tensors, options)
+        except (RuntimeError, ValueError):
+            continue
+        found, our_warnings = outcome(ours, tensors, options)
+        # torch rounds each step to the narrowest dtype involved.
+        eps = max(torch.finfo(x.dtype).eps for x in tensors.values() if x.is_floating_point())
+        for a, b in zip(found, expected, strict=True):
+            floor = max(x.abs().nan_to_num().max().item() for x in expected if x.numel()) if b.numel() else 0
+            torch.testing.assert_close(a, b, rtol=4 * eps, atol=4 * eps * floor, equal_nan=True)
+        assert our_warnings == warned
+        compared += 1
+    assert compared > 250
+
+
+@pytest.mark.parametrize("name", FUNCTIONS + MODULES)
+def test_signatures_match_torch(name):
+    def described(namespace):
+        return [(p.name, p.default, p.kind) for p in inspect.signature(getattr(namespace, name)).parameters.values()]
+
+    ours, theirs = (nn, torch.nn) if name in MODULES else (nn.functional, torch.nn.functional)
+    assert described(ours) == described(theirs)
+
+
+@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_modules_match_torch(name, reduction):
+    options = {"reduction": reduction} | {"HuberLoss": {"delta": 0.4}, "SmoothL1Loss": {"beta": 0.4}}.get(name, {})
+    ours, theirs = getattr(nn, name)(**options), getattr(torch.nn, name)(**options)
+    tensors = {"input": torch.randn(6, 4), "target": torch.randn(6, 4)}
+    torch.testing.assert_close(outcome(ours, tensors, {}), outcome(theirs, tensors, {}))
+    with torch.autocast("cpu"):
+        assert ours(*(x.bfloat16() for x in tensors.values())).dtype == torch.float32
+    assert isinstance(ours, type(theirs)) and ours.state_dict() == theirs.state_dict()
+
+
+@pytest.mark.parametrize("name", ["huber", "pseudo_huber"])
+def test_special_matches_scipy(name):
+    generator, pick = np.random.default_rng(0), random.Random(0).choice
+
+    def draw(values):
+        array = generator.choice(values, pick([(), (), (3,), (2, 1), (2, 3)]))
+        kind = pick([np.float64, np.float32, np.float16, np.int16, np.int64, list, int])
+        if kind in (list, int):
+            return np.asarray(array).astype(float if kind is list else int).tolist()
+        return np.asarray(array).astype(kind)[()]
+
+    for _ in range(1000):
+        delta, r = draw([-1, 0, 1e-3, 0.5, 1, 7]), draw([-300, -2.5, -1e-4, 0, 0.3, 1, 40])
+        r = r[..., ::-1] if isinstance(r, np.ndarray) else r
+        found, expected = getattr(special, name)(delta, r), getattr(scipy.special, name)(delta, r)
+        assert type(found) is type(expected)
+        np.testing.assert_allclose(found, expected, rtol=2e-6 if expected.dtype == np.float32 else 1e-13, strict=True)
+
+
+@pytest.mark.parametrize("function", [special.huber, special.pseudo_huber])
+def test_special_on_tensors(function):
+    delta = torch.tensor([[0.5], [2.0]], dtype=torch.float64, requires_grad=True)
+    r = torch.tensor([-3.0, 0.1, 1.0], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(function, (delta, r))
+    expected = getattr(scipy.special, function.__name__)(delta.detach().numpy(), r.detach().numpy())
+    torch.testing.assert_close(function(delta, r), torch.from_numpy(expected))
+    assert function(torch.tensor([-1.0, 0.0]), 2).tolist() == [math.inf, 0]
+    assert function(-1, r).tolist() == [math.inf] * 3 and function(0, r).tolist() == [0] * 3
+    assert function(delta.float(), r.half()).dtype == function(1, torch.arange(3)).dtype == torch.float32
+    assert function(delta[0, 0], r.half()).dtype == torch.float16
+    for out, inputs in ((np.empty((2, 3)), (delta.tolist(), r.tolist())), (torch.empty(2, 3), (delta, r))):
+        assert function(*inputs, out) is out
+        np.testing.assert_allclose(out.tolist(), expected, rtol=1e-6)
+
+
+def test_where_the_originals_fail_our_rules_hold():
+    assert special.pseudo_huber(1, 1e200) == pytest.approx(1e200)
+    y_pred = torch.tensor([math.nan], requires_grad=True)
+    nn.functional.l1_loss(y_pred, torch.zeros(1)).backward()
+    assert y_pred.grad.isnan()

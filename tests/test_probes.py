@@ -1,0 +1,64 @@
+"""Pins each private torch name that the package uses to the behaviour it relies on."""
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
+
+from fusedloss.engine import probes
+
+X = torch.ones(2)
+
+
+def seen_under(run, probe):
+    """What `probe` says of the argument of a function that `run` calls."""
+    seen = []
+    run(lambda x: (seen.append(probe(x)), x.sum())[1])
+    return seen[0]
+
+
+def test_is_eager():
+    def eager(_):
+        return probes.is_eager()
+
+    assert probes.is_eager()
+    assert not seen_under(lambda f: torch.func.grad(f)(X), eager)
+    assert not seen_under(lambda f: make_fx(f)(X), eager)
+    assert not seen_under(lambda f: torch.jit.trace(f, X, check_trace=False), eager)
+    assert not seen_under(lambda f: torch.compile(f, backend="eager", fullgraph=True)(X), eager)
+    for context, expected in (
+        (forward_ad.dual_level(), False),
+        (FakeTensorMode(), False),
+        (FlopCounterMode(display=False), True),
+    ):
+        with context:
+            assert probes.is_eager() == expected
+
+
+def test_is_plain():
+    assert probes.is_plain(X) and probes.is_plain(torch.nn.Parameter(X))
+    assert not probes.is_plain(torch.complex(X, X).conj().imag)
+    assert not seen_under(lambda f: torch.func.vmap(f)(X), probes.is_plain)
+    leaf, seen = X.clone().requires_grad_(), []
+    leaf.register_hook(lambda upstream: seen.append(probes.is_plain(upstream)))
+    torch.autograd.grad(leaf.sgn().sum(), leaf)
+    torch.autograd.grad(leaf * 2, leaf, torch.eye(2), is_grads_batched=True)
+    assert seen == [False, False]
+
+
+def test_has_saved_tensor_hooks():
+    assert not probes.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert probes.has_saved_tensor_hooks()
+
+
+def test_nested_forward_ad():
+    with forward_ad.dual_level(), torch.inference_mode(False), forward_ad._set_fwd_grad_enabled(False):
+        with probes.nested_forward_ad():
+            assert forward_ad.unpack_dual(forward_ad.make_dual(X, X) * 2).tangent.tolist() == [2, 2]
+
+
+def test_never_compiled():
+    inner = probes.never_compiled(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: inner(x), backend="eager")(X).tolist() == [1, 1]
