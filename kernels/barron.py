@@ -8,6 +8,7 @@ from .elementary import (
     INF,
     LN2,
     LOG2E,
+    both,
     greater,
     largest,
     lesser,
@@ -18,7 +19,7 @@ from .elementary import (
     with_sign,
 )
 
-EXPREL = tl.constexpr(tables.EXPREL)
+EXPREL_WIDE = tl.constexpr(tables.EXPREL_WIDE)
 # Half of (eᵗ - 1)/t, in terms of z = log₂ √eᵗ.
 HALF_EXPREL = rescaled(tables.EXPREL, 2 * LN2.value, 0.5)
 EXPREL_SLOPE = tl.constexpr(tables.EXPREL_SLOPE)
@@ -40,14 +41,13 @@ def barron(r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, ROUGH: tl.constexpr
     double_g = tl.where(near, x * x, f * b) * p + k * (b * unit)
     bounded = lesser(double_g, largest(r))
     z = bounded * tl.where(quadratic, 0, alpha / b * (0.25 * LOG2E))
-    t = z * (2 * LN2)
     root_e = tl.exp2(z)
     h = tl.exp2(bounded * (side * (0.25 * LOG2E)))
     rho = tl.where(
         tl.abs(z) < 0.175 * LOG2E, double_g * polynomial(z, HALF_EXPREL, ROUGH), gain * root_e * root_e - gain
     )
     xh = x * h
-    d_alpha = _alpha_slope(alpha, b, side, f * p + k * unit, 0.5 * bounded, t, root_e, h, cosine, ROUGH)
+    d_alpha = _alpha_slope(alpha, b, side, f * p + k * unit, 0.5 * bounded, root_e, h, cosine, ROUGH)
     d_alpha = tl.where(quadratic, tl.where(x == 0, 0, tl.abs(x) * INF), d_alpha)
 
     infinite = tl.abs(x) == INF
@@ -68,30 +68,45 @@ def _alpha_slope(
     side: tl.tensor,
     log: tl.tensor,
     g: tl.tensor,
-    t: tl.tensor,
     root_e: tl.tensor,
     h: tl.tensor,
     cosine: tl.tensor,
     ROUGH: tl.constexpr,
 ) -> tl.tensor:
-    e = root_e * root_e
+    widest = greater(0.5 * b, 0.5 * alpha)
+    gap = log * widest
+    SERIES: tl.constexpr = row(EXP_DIFFERENCE, log.dtype, ROUGH)
+    weights: tl.tuple = ()
+    power = tl.full(alpha.shape, 1, log.dtype)
+    weight = power
+    for k in tl.static_range(len(SERIES)):
+        weights += (weight * (0.5 * SERIES[k]),)
+        power *= -1 / widest
+        weight = power - weight * (0.5 * alpha / widest)
+    series = weights[len(SERIES) - 1]
+    for k in tl.static_range(len(SERIES) - 2, -1, -1):
+        series = series * gap + weights[k]
     square = log * log
-    SERIES: tl.constexpr = row(EXP_DIFFERENCE, t.dtype, ROUGH)
-    inner = tl.full((), SERIES[0], t.dtype)
-    series = inner
-    for i in tl.static_range(1, len(SERIES)):
-        inner = SERIES[i] - inner * log
-        series = inner - series * t
-    series = 0.5 * g * log * log * e * series
+    series *= g * square
 
-    tail = tl.where(log < 1, square * polynomial(log, EXP_TAIL, ROUGH), log - 1 + cosine * cosine)
+    steep = alpha >= 1
     kappa = 2 / alpha / alpha
-    below_one = tl.where(
-        tl.abs(t) < 1,
-        0.5 * (square * polynomial(t, EXPREL_SLOPE, ROUGH) - e * tail),
-        e * ((t - 1) * kappa - 0.5 * tail) + kappa,
+    slant = tl.where(steep, -b / alpha / alpha, 1 / alpha)
+    w = log * tl.where(steep, 0.5 * side * b, 0.5 * alpha)
+    near = tl.abs(w) < 1
+    RISE: tl.constexpr = row(EXPREL_WIDE, log.dtype, ROUGH)
+    BEND: tl.constexpr = row(EXPREL_SLOPE, log.dtype, ROUGH)
+    smooth = tl.zeros(alpha.shape, log.dtype)
+    for k in tl.static_range(len(BEND)):
+        coefficient = tl.where(steep, kappa * 0.5 * b * RISE[k], tl.full((), 0.5 * BEND[k], log.dtype))
+        smooth = coefficient if k == 0 else smooth * w + coefficient
+    rest = tl.where(
+        near,
+        tl.where(steep, log, square) * smooth,
+        h * h * tl.where(steep, kappa * side, 0) + tl.where(steep, -kappa * side, kappa),
     )
-    rise = tl.where(g < 0.35, g * polynomial(side * g, EXPREL, ROUGH), side * (h * h - 1))
-    half_gain = 0.5 * b / alpha
-    from_one = (half_gain * tail - half_gain * 2 / alpha * (log - tail)) * root_e * root_e + kappa * rise
-    return tl.where(greater(g, t) < 1, series, tl.where(alpha < 1, below_one, from_one))
+    tail = tl.where(log < 1, square * polynomial(log, EXP_TAIL, ROUGH), cosine * cosine + (log - 1))
+    line = tl.where(both(alpha < 1, near), 0, slant * log - tl.where(steep, 0, kappa))
+    close = gap < 1
+    factor = tl.where(close, series, tail * tl.where(steep, 0.5 * b / alpha - slant, -0.5) + line)
+    return factor * root_e * root_e + tl.where(close, 0, rest)

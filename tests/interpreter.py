@@ -19,7 +19,7 @@ def small_tiles():
     configs = {"default": dict.fromkeys("248", geometry.Config(block=32, warps=1, programs=4))}
     with (
         mock.patch.multiple(geometry, CONFIGS=configs, LONE_STEPS=2),
-        mock.patch.object(blocks, "BLOCK", 24),
+        mock.patch.object(blocks, "BLOCK_BYTES", 96),
         mock.patch.object(dispatch, "_routes", {}),
     ):
         yield

@@ -7,6 +7,8 @@ import mpmath as mp
 import pytest
 import torch
 
+from fusedloss.engine.operators import OPERATORS
+
 from .families import INF, TEXTBOOK, loss, module, names
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -144,3 +146,21 @@ def test_long_sums_stay_accurate_and_in_range(magnitude, backend):
     for dim in (None, 1):
         found = loss("l1", torch.zeros(1, 1), target, dim=dim, backend=backend)
         torch.testing.assert_close(found, torch.full_like(found, magnitude), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("family", "parameters"),
+    [(name, p) for name in OPERATORS for p in TEXTBOOK[name][1]] + [("smooth_l1", (1e-3,))],
+    ids=str,
+)
+def test_the_torch_operators_that_the_cpu_engine_borrows(family, parameters, dtype):
+    r = residuals(family, parameters, dtype).cpu()
+    # Enough of these to reach the operators' vectorised loops.
+    edges = torch.tensor([INF, -INF, math.nan, 0.0], dtype=dtype, device="cpu").repeat(16)
+    y_pred = (-torch.cat([edges, r])).requires_grad_()
+    rho = loss(family, y_pred, torch.zeros_like(y_pred), *parameters, reduction="none")
+    psi = -torch.autograd.grad(rho.sum(), y_pred)[0]
+    assert check(family, r, parameters, {"rho": rho[64:], "psi": psi[64:]}) > 50
+    curves = module(family, **dict(zip(names(family), parameters, strict=True)), backend="torch")
+    torch.testing.assert_close((rho[:64], psi[:64]), (curves.rho(edges), curves.psi(edges)), equal_nan=True)

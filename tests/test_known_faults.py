@@ -81,7 +81,7 @@ def large_allocations(step, size):
 
 
 def test_nothing_input_sized_is_allocated_but_the_gradient(engine, wide_tiles):
-    y_pred, target = torch.randn(2**19, requires_grad=True), torch.randn(2**19)
+    y_pred, target = torch.randn(2**20, requires_grad=True), torch.randn(2**20)
     mask = target > 0
     with torch.no_grad():
         assert (
@@ -91,6 +91,6 @@ def test_nothing_input_sized_is_allocated_but_the_gradient(engine, wide_tiles):
 
 
 def test_the_adaptive_loss_allocates_only_the_gradient():
-    y_pred, target = torch.randn(2, 4, 2**17, device="cpu").unbind()
+    y_pred, target = torch.randn(2, 4, 2**18, device="cpu").unbind()
     adaptive = AdaptiveRobustLoss(shape=(4, 1)).cpu()
     assert large_allocations(lambda: adaptive(y_pred.requires_grad_(), target).backward(), y_pred.nbytes // 2) == 1

@@ -88,7 +88,7 @@ def test_a_sample_compiles_for_each_target(target, compiler):
 def test_dense_inputs_of_odd_length(name, dtype, compiler):
     cost = compiler(machine_code.dense_cost, name, dtype)
     assert (cost.load_bits, cost.store_bits, cost.spilled_bytes, cost.divisions) == ((128,), (128,), 0, 0)
-    assert 5 < cost.instructions <= (145 if name == "adaptive" else machine_code.BUDGET[dtype])
+    assert 5 < cost.instructions <= (118 if name == "adaptive" else machine_code.BUDGET[dtype])
     assert cost.special_functions <= 1.2 * 3 * dtype.itemsize
 
 

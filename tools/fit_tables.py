@@ -15,6 +15,7 @@ TOLERANCES = (2e-5, 1e-7, 2e-16)
 POLYNOMIALS: dict[str, tuple[str, Function, float, float]] = {
     "LOG1P": ("log(1 + x) / x", lambda x: mp.hyp2f1(1, 1, 2, -x), -0.2929, 0.4143),
     "EXPREL": ("(exp(x) - 1) / x", lambda x: mp.hyp1f1(1, 2, x), -0.35, 0.35),
+    "EXPREL_WIDE": ("(exp(x) - 1) / x", lambda x: mp.hyp1f1(1, 2, x), -1, 1),
     "EXPREL_SLOPE": ("((x - 1) exp(x) + 1) / x^2", lambda x: mp.hyp1f1(2, 3, x) / 2, -1, 1),
     "EXP_TAIL": ("(exp(-x) - 1 + x) / x^2", lambda x: mp.hyp1f1(1, 3, -x) / 2, 0, 1),
     "LOG_COSH": ("log(cosh(sqrt(x))) / x", lambda x: mp.log(mp.cosh(mp.sqrt(x))) / x, 1e-20, 1),
@@ -63,11 +64,17 @@ def main() -> None:
     print('"""Written by tools/fit_tables.py; do not edit.\n')
     print("A table holds one polynomial each for half-precision, float32 and float64 results, highest power first.")
     print('"""\n\n# fmt: off')
-    for name, (meaning, function, start, end) in POLYNOMIALS.items():
+    fits = {
+        name: [shortest_fit(*spec[1:], tolerance) for tolerance in TOLERANCES] for name, spec in POLYNOMIALS.items()
+    }
+    # One loop evaluates either of these two, so they need equal lengths.
+    pairs = zip(fits["EXPREL_WIDE"], fits["EXPREL_SLOPE"], strict=True)
+    fits["EXPREL_WIDE"] = [(0.0,) * (len(longer) - len(row)) + row for row, longer in pairs]
+    for name, (meaning, _, start, end) in POLYNOMIALS.items():
         print(f"# {meaning} on [{round(start, 4)}, {end}]")
-        print_table(name, [shortest_fit(function, start, end, tolerance) for tolerance in TOLERANCES])
-    print("# 1/(k + 3)!, for the third divided difference of exp at points less than 2 apart")
-    series = [tuple(float(1 / mp.factorial(k + 3)) for k in reversed(range(terms))) for terms in (8, 10, 18)]
+        print_table(name, fits[name])
+    print("# 1/(k + 3)! from k = 0, for the third divided difference of exp at points less than 2 apart")
+    series = [tuple(float(1 / mp.factorial(k + 3)) for k in range(terms)) for terms in (8, 10, 18)]
     print_table("EXP_DIFFERENCE", series)
     print("# (low, high, middle, radius), then the Chebyshev series of log Z, lowest order first, in")
     print("# (log((alpha + low) / (2 - alpha + high)) - middle) / radius")

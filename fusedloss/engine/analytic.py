@@ -21,6 +21,11 @@ class _Rule:
     ranked: bool
 
 
+def both(first: Any, second: Any) -> Any:
+    """The conjunction of two conditions, either of which may be None for "always"."""
+    return second if first is None else first if second is None else first & second
+
+
 def _parts(
     rule: _Rule, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Tensor]
 ) -> Callable[[int, Tensor | None], Tensor]:
@@ -46,7 +51,9 @@ class _Reverse(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(rule: _Rule, keep: Any, spare: Any, r: Tensor, first: Any, second: Any, third: Any) -> Tensor:
+    def forward(
+        rule: _Rule, keep: Any, alive: Any, spare: Any, r: Tensor, first: Any, second: Any, third: Any
+    ) -> Tensor:
         variables = [x for x in (r, first, second, third) if x is not None]
         rho = _parts(rule, keep, spare, variables)(0, None)
         return rho.clone() if any(rho is x for x in variables) else rho
@@ -58,13 +65,13 @@ class _Reverse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        keep, spare, *slots = ctx.saved_tensors
-        part = _parts(ctx.rule, keep, spare, [x for x in slots if x is not None])
+        keep, alive, spare, *slots = ctx.saved_tensors
+        part = _parts(ctx.rule, both(keep, alive), spare, [x for x in slots if x is not None])
         gradients = [
-            part(1 + i, upstream).sum_to_size(x.shape) if ctx.needs_input_grad[3 + i] and upstream is not None else None
+            part(1 + i, upstream).sum_to_size(x.shape) if ctx.needs_input_grad[4 + i] and upstream is not None else None
             for i, x in enumerate(slots)
         ]
-        return None, None, None, *gradients
+        return None, None, None, None, *gradients
 
 
 class _Both(_Reverse):
@@ -79,11 +86,11 @@ class _Both(_Reverse):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
-        keep, spare, *slots = ctx.saved_tensors
+        keep, alive, spare, *slots = ctx.saved_tensors
         with probes.nested_forward_ad():
             variables = [torch.autograd.forward_ad.unpack_dual(x).primal for x in slots if x is not None]
-            part = _parts(ctx.rule, keep, spare, variables)
-            first, *rest = [part(1 + i, tangent) for i, tangent in enumerate(tangents[3:]) if tangent is not None]
+            part = _parts(ctx.rule, both(keep, alive), spare, variables)
+            first, *rest = [part(1 + i, tangent) for i, tangent in enumerate(tangents[4:]) if tangent is not None]
             return sum(rest, first)
 
 
@@ -110,10 +117,14 @@ def rho(
     r: Tensor,
     parameters: Sequence[Tensor],
     keep: Tensor | None = None,
+    alive: Tensor | None = None,
     spare: Tensor | None = None,
     ranked: bool = False,
 ) -> Tensor:
     """ρ(r) where `keep` holds, else 0.
+
+    Where `alive` does not hold, the derivatives are 0 and the value is the caller's to discard. That leaves a compiler
+    free to find a mean's denominator in the same pass as its sum.
 
     A derivative that is not finite counts as 0 where `spare` holds (the weight is 0) and, if `ranked`, where the
     upstream gradient is 0 (the item lies outside the tail).
@@ -121,6 +132,6 @@ def rho(
     rule = _Rule(family, ranked)
     compiling = torch.compiler.is_compiling()
     if probes.is_recorded() or (compiling and probes.is_transformed()):
-        return _expansion(rule, keep, spare, [r, *parameters])
+        return _expansion(rule, both(keep, alive), spare, [r, *parameters])
     slots = [*parameters, None, None, None][:3]
-    return (_Reverse if compiling else _Both).apply(rule, keep, spare, r, *slots)
+    return (_Reverse if compiling else _Both).apply(rule, keep, alive, spare, r, *slots)

@@ -9,11 +9,18 @@ to 2 or to -∞, g goes to x²/2. An α of -1e30 stands in for -∞: float64 can
 
 ∂ρ/∂α = (b/4) · ∫₀ᴸ exp(αl/2) (l - 1 + exp(-l)) dl = (gL²/2) · exp[0, t, t, t - L], a divided difference. It is a
 series while those four points lie close together. Otherwise it is a closed form that divides by their widest gap,
-which is about g for α < 1 and about t from there on.
+which is about g for α < 1 and about t from there on. With tail = L - 1 + exp(-L) and κ = 2/α², these are
+
+    α < 1:   eᵗ · (-tail/2 + κ(t - 1)) + κ                                    w = t
+    α ≥ 1:   eᵗ · (b/2α · tail - b/α² · (L - tail)) + κ · side · (h² - 1)     w = side · g
+
+Both have the form eᵗ · (c · tail + line) + rest, so one evaluation serves every α. For |w| < 1 the terms in κ would
+cancel, and a polynomial in w stands in for them.
 """
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +52,7 @@ def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
     alpha = at_least(at_most(alpha, 1e30), -1e30)
     quadratic = alpha == 2
     b = select(r, quadratic, 1.0, abs(alpha - 2))
-    side = (alpha - 2) / b
+    side, ratio = (alpha - 2) / b, select(r, quadratic, 0.0, alpha / b)
 
     x = unbounded = r / scale
     y = x * b**-0.5
@@ -65,17 +72,19 @@ def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
     def limit(finite: Tensor, at_infinity: Callable[[], Value]) -> Tensor:
         return finite if tame else torch.where(infinite, at_infinity(), finite)
 
-    def exponent() -> Tensor:
-        return bounded * select(r, quadratic, 0.0, alpha / b)
+    decayed: list[Tensor] = []
 
     def decay() -> Tensor:
-        return (bounded * (side * (LOG2E / 2))).exp2()
+        if not decayed:
+            decayed.append((bounded * (side * (LOG2E / 2))).exp2())
+        return decayed[0]
 
     def rho() -> Tensor:
-        t = exponent() + select(r, alpha < 0, -1e-30, 1e-30)
-        # eᵗ alone can overflow where ρ does not, so it is formed in two halves.
-        half = (t * 0.5).expm1()
-        return limit(g * (half / t) * (half + 2), lambda: select(r, alpha < 0, b / at_least(-alpha, 1e-37), math.inf))
+        # eᵗ alone can overflow where ρ does not, so it is formed in two halves. The nudge keeps t from being 0.
+        half_t = multiply_add(bounded, ratio / 2, select(r, alpha < 0, -1e-30, 1e-30))
+        rise = half_t.expm1()
+        value = g * (rise / half_t) * multiply_add(rise, 0.5, 1.0)
+        return limit(value, lambda: select(r, alpha < 0, b / at_least(-alpha, 1e-37), math.inf))
 
     def psi() -> Tensor:
         h = decay()
@@ -91,7 +100,7 @@ def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
         )
 
     def d_alpha() -> Tensor:
-        slope = _alpha_slope(alpha, b, side, log, bounded, exponent())
+        slope = _alpha_slope(alpha, b, side, log, bounded, (bounded * (ratio * (LOG2E / 2))).exp2(), decay())
         if not known_never(quadratic):
             slope = torch.where((x.abs() > 0) & quadratic, math.inf, slope)
         return limit(slope, lambda: select(r, alpha < 0, 2 / at_most(alpha, -1e-19) ** 2, math.inf))
@@ -99,40 +108,38 @@ def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
     return rho, psi, d_alpha, d_scale
 
 
-def _alpha_slope(alpha: Value, b: Value, side: Value, log: Tensor, g: Tensor, t: Tensor) -> Tensor:
-    # Each polynomial sees its argument clamped to the range where it is used, so it stays finite elsewhere.
-    small_t, small_log = t.clamp(-1, 1), log.clamp(max=2)
-    small_e = (small_t * LOG2E).exp2()
-    first, *rest = row(tables.EXP_DIFFERENCE, t)
-    series = inner = t.new_full((), first)
-    points = -small_log, -small_t
-    for coefficient in rest:
-        inner = multiply_add(inner, points[0], coefficient)
-        series = multiply_add(series, points[1], inner)
-    series = g.clamp(max=1) * 0.5 * small_log * small_log * small_e * series
+def _alpha_slope(alpha: Any, b: Any, side: Any, log: Tensor, g: Tensor, root_e: Tensor, h: Tensor) -> Tensor:
+    """Each polynomial sees its argument clamped to the range where it is used, so it stays finite elsewhere."""
+    widest = select(log, alpha < 1, b / 2, select(log, alpha == 2, 1.0, alpha / 2))
+    gap = log * widest
+    weights, power, weight = [], 1.0, 1.0
+    for coefficient in row(tables.EXP_DIFFERENCE, log):
+        weights.append(weight * (coefficient / 2))
+        power = -power / widest
+        weight = power - weight * (alpha / 2 / widest)
+    square = log * log
+    series = polynomial(gap.clamp(max=1), weights[::-1]) * g * square
 
+    steep = alpha >= 1
+    # Where α is nearer to 0 than this, w is small and neither of these two is used.
+    safe = select(log, abs(alpha) < 1e-4, 1e-4, alpha)
+    kappa, slant = 2 / safe / safe, select(log, steep, -b / safe / safe, 1 / safe)
+    w = log * select(log, steep, side * b / 2, alpha / 2)
+    near = indicator(torch.lt, w.abs(), 1)
+    rows = zip(row(tables.EXPREL_WIDE, log), row(tables.EXPREL_SLOPE, log), strict=True)
+    smooth = polynomial(w.clamp(-1, 1), [select(log, steep, kappa * b / 2 * rise, bend / 2) for rise, bend in rows])
+    flat = select(log, steep, 0.0, 1.0)
+    rest = blend(
+        near,
+        multiply_add(square, flat, log * (1 - flat)) * smooth,
+        multiply_add(h * h, (1 - flat) * kappa * side, select(log, steep, -kappa * side, kappa)),
+    )
     tail = blend(
         indicator(torch.lt, log, 1),
-        small_log * small_log * polynomial(small_log, tables.EXP_TAIL),
+        square * polynomial(log.clamp(max=1), row(tables.EXP_TAIL, log)),
         log - 1 + (log * -LOG2E).exp2(),
     )
-    root_e = (t * (LOG2E / 2)).exp2()
-    kappa = 2 / at_least(abs(alpha), 1e-4) / at_least(abs(alpha), 1e-4)
-
-    def below_one() -> Tensor:
-        near = (log * log * polynomial(small_t, tables.EXPREL_SLOPE) - small_e * tail) * 0.5
-        far = torch.add((t - 1) * kappa, tail, alpha=-0.5) * root_e * root_e + kappa
-        return blend(indicator(torch.lt, t.abs(), 1), near, far)
-
-    def from_one() -> Tensor:
-        steep = at_least(alpha, 1.0)
-        rise = (g * side).expm1() * side
-        return (tail - (log - tail) * (2 / steep)) * (b / 2 / steep) * root_e * root_e + rise * kappa
-
-    if known_never(alpha >= 1):
-        closed = below_one()
-    elif known_never(alpha < 1):
-        closed = from_one()
-    else:
-        closed = select(t, alpha < 1, below_one(), from_one())
-    return blend(indicator(torch.lt, torch.maximum(g, t), 1), series, closed)
+    line = multiply_add(near, -flat, 1.0) * multiply_add(log, slant, -flat * kappa)
+    far = indicator(torch.ge, gap, 1)
+    factor = blend(far, multiply_add(tail, select(log, steep, b / 2 / safe - slant, -0.5), line), series)
+    return multiply_add(far, rest, factor * root_e * root_e)

@@ -1,22 +1,34 @@
 """Memory for the CPU engine: cache-sized blocks of a problem, and large outputs."""
 
 import ctypes
+import functools
 import itertools
 import mmap
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from ..kernels.job import Shape
 
-# Elements in a block. A few float32 temporaries of this size fit in the L2 caches of two cores.
-BLOCK = 2**17
+# Bytes in one temporary of a block. Smaller blocks spend their time in Python and on waking threads, and larger ones
+# fall out of the cache.
+BLOCK_BYTES = 2**20
 Index = tuple[Any, ...]
 
 _HUGE_PAGE = 2**21
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
+
+
+@functools.cache
+def keep_temporaries_mapped() -> None:
+    """glibc hands freed memory back to the system unless it has seen a larger block freed, so show it one.
+
+    Otherwise the temporaries of each block are faulted in afresh, which can double the time. No page is touched here.
+    """
+    numpy.empty(24 * BLOCK_BYTES, numpy.uint8)
 
 
 def allocate(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
@@ -32,10 +44,9 @@ def allocate(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def split(shape: Shape, order: list[int]) -> Iterator[Index]:
-    """Indices of blocks of nearly equal size that cover `shape`. `order` lists its axes from slowest to fastest."""
+def split(shape: Shape, order: list[int], room: int) -> Iterator[Index]:
+    """Even blocks of at most `room` elements that cover `shape`. `order` lists its axes from slowest to fastest."""
     ranges: list[list[slice]] = [[] for _ in shape]
-    room = BLOCK
     for axis in reversed(order):
         pieces = -(-shape[axis] // max(room, 1))
         step = -(-shape[axis] // pieces)
@@ -46,10 +57,10 @@ def split(shape: Shape, order: list[int]) -> Iterator[Index]:
         yield tuple(combination[place] for place in places)
 
 
-def split_rows(rows: Tensor, shape: Shape, order: list[int]) -> Iterator[Index]:
+def split_rows(rows: Tensor, shape: Shape, order: list[int], room: int) -> Iterator[Index]:
     """Like `split`, for the given entries of the first axis alone."""
     if len(rows):
-        for first, *rest in split((len(rows), *shape[1:]), [0, *(axis for axis in order if axis)]):
+        for first, *rest in split((len(rows), *shape[1:]), [0, *(axis for axis in order if axis)], room):
             chosen = rows[first]
             yield (slice(int(chosen), int(chosen) + 1) if len(chosen) == 1 else chosen, *rest)
 

@@ -1,16 +1,15 @@
 """Helpers for the torch formulas, whose parameters may be numbers or tensors.
 
-On the CPU `torch.where` costs as much as 25 multiplications, and a comparison as much as 4, so these avoid both
-where they can.
+On the CPU `torch.where` costs as much as 25 multiplications, and a comparison as much as 4, so inside the CPU
+engine these avoid both, and look at the values to skip care that is not needed. The reference takes no shortcut.
 """
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from . import probes
 
 Value = Tensor | float
 # ρ, ψ and then ∂ρ/∂parameter for each parameter, each computed when it is called.
@@ -18,6 +17,18 @@ Curve = tuple[Callable[[], Any], ...]
 
 # Beyond this size 1 + y² equals y² in every dtype, and up to it y² stays far from overflow.
 FAR = 1e15
+
+
+class _Thread(threading.local):
+    in_block = False
+
+
+thread = _Thread()
+
+
+def in_block() -> bool:
+    """Whether the CPU engine is at work: values can be read freely, and nothing is differentiated or traced."""
+    return not torch.compiler.is_compiling() and thread.in_block
 
 
 def at_most(x: Any, bound: float) -> Any:
@@ -30,7 +41,7 @@ def at_least(x: Any, bound: float) -> Any:
 
 def clip(x: Tensor, bound: Value) -> Tensor:
     """`x` within ±bound, with a slope of 1 at the bound itself."""
-    if not probes.can_read(x) or torch.is_grad_enabled():
+    if not in_block():
         bound = as_tensor(x, bound)
         return torch.where(x > bound, bound, torch.where(x < -bound, -bound, x))
     return x.clamp(max=bound).clamp_(min=-bound) if isinstance(bound, Tensor) else x.clamp(-bound, bound)
@@ -41,7 +52,7 @@ def largest(like: Tensor) -> float:
 
 
 def as_tensor(like: Tensor, x: Value) -> Tensor:
-    return x if isinstance(x, Tensor) else like.new_full((), x)
+    return x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=like.dtype, device=like.device)
 
 
 def select(like: Tensor, condition: Tensor | bool, chosen: Value, other: Value) -> Any:
@@ -55,31 +66,34 @@ def known_below(x: Value, limit: float) -> bool:
     """True only if all of `x` is below `limit`, so that the care for larger values can be skipped."""
     if not isinstance(x, Tensor):
         return x < limit
-    return probes.can_read(x) and x.amax().item() < limit
+    return in_block() and x.amax().item() < limit
 
 
 def known_never(condition: Tensor | bool) -> bool:
     """True only if a condition on the parameters holds nowhere."""
     if not isinstance(condition, Tensor):
         return not condition
-    return probes.can_read(condition) and not condition.any()
+    return in_block() and not condition.any()
 
 
 def indicator(compare: Callable[..., Tensor], x: Tensor, other: Value) -> Tensor:
     """A comparison as 0 or 1 in the dtype of `x`."""
-    if probes.can_read(x):
+    if in_block():
         return compare(x, other, out=torch.empty_like(x))
     return compare(x, other).to(x.dtype)
 
 
-def multiply_add(a: Tensor, b: Tensor, c: Value) -> Tensor:
-    """a · b + c in one pass. The compiler fuses it anyway, and crashes on `addcmul` under `jvp` (torch 2.13)."""
-    return a * b + c if torch.compiler.is_compiling() else torch.addcmul(as_tensor(a, c), a, b)
+def multiply_add(a: Tensor, b: Value, c: Value) -> Tensor:
+    """a · b + c, in one pass where that is up to us."""
+    if not in_block():
+        return a * b + c
+    c = as_tensor(a, c)
+    return torch.addcmul(c, a, b) if isinstance(b, Tensor) else torch.add(c, a, alpha=b)
 
 
 def blend(flag: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    """`torch.where` on an indicator. Each side must be finite where the other is taken."""
-    return multiply_add(1 - flag, other, flag * chosen)
+    """`torch.where` on an indicator. In the CPU engine each side must be finite where the other is taken."""
+    return multiply_add(1 - flag, other, flag * chosen) if in_block() else torch.where(flag > 0, chosen, other)
 
 
 def row(table: tuple[tuple[float, ...], ...], like: Tensor) -> tuple[float, ...]:
@@ -87,10 +101,10 @@ def row(table: tuple[tuple[float, ...], ...], like: Tensor) -> tuple[float, ...]
     return table[2 if like.dtype == torch.float64 else 1]
 
 
-def polynomial(x: Tensor, table: tuple[tuple[float, ...], ...]) -> Tensor:
-    first, *rest = row(table, x)
-    result = x.new_full((), first)
-    for coefficient in rest:
+def polynomial(x: Tensor, coefficients: Sequence[Value]) -> Tensor:
+    """Highest power first."""
+    result = multiply_add(x, coefficients[0], coefficients[1])
+    for coefficient in coefficients[2:]:
         result = multiply_add(result, x, coefficient)
     return result
 

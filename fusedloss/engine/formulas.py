@@ -13,8 +13,10 @@ from .elementary import (
     FAR,
     Curve,
     Value,
+    as_tensor,
     at_most,
     clip,
+    in_block,
     known_below,
     known_never,
     largest,
@@ -106,7 +108,7 @@ def tukey_biweight(r: Tensor, c: Value) -> Curve:
         y = clipped / c
         return clipped * y * y * y * (v * (2 / 3) + 1 / 3)
 
-    return lambda: (square + v + 1) * (clipped / 6) * clipped, lambda: clipped * square, d_c
+    return lambda: multiply_add(square + v, 1 / 6, 1 / 6) * clipped * clipped, lambda: clipped * square, d_c
 
 
 def barron_likelihood(r: Tensor, alpha: Value, scale: Value, offset: Value) -> Curve:
@@ -118,14 +120,21 @@ def barron_likelihood(r: Tensor, alpha: Value, scale: Value, offset: Value) -> C
 def log_cosh(r: Tensor, scale: Value) -> Curve:
     """log cosh(scale · r), which is (scale · r)²/2 near 0 and a straight line from 20 on."""
     x = r * scale
+    size = x.abs()
+    curved = size.clamp(max=20)
+    rise = curved.expm1()
 
     def rho() -> Tensor:
-        size = x.abs()
-        curved = size.clamp(max=20)
-        half = (curved * 0.5).sinh()
-        return ((half + half) * half).log1p() + (size - curved)
+        return (rise * (rise / multiply_add(rise, 2.0, 2.0))).log1p() + (size - curved)
 
-    return rho, lambda: x.tanh() * scale, lambda: x.tanh() * r
+    def tanh() -> Tensor:
+        if not in_block():
+            return x.tanh()
+        # torch's own takes three times as long as the exponential that is already there.
+        doubled = rise * (rise + 2)
+        return (doubled / (doubled + 2)).copysign(x)
+
+    return rho, lambda: tanh() * scale, lambda: tanh() * r
 
 
 def charbonnier(r: Tensor, eps: Value) -> Curve:
@@ -145,7 +154,7 @@ def _tilt(r: Tensor, level: Value) -> Tensor:
 
 def quantile(r: Tensor, level: Value) -> Curve:
     """max(q·r, (q - 1)·r), with ψ(0) = q - 1/2."""
-    psi = (sign(r) - 1) * 0.5 + level
+    psi = multiply_add(sign(r) - 1, 0.5, level)
     return lambda: (psi * r).abs(), lambda: psi, lambda: r
 
 
@@ -164,9 +173,9 @@ def quantile_huber(r: Tensor, level: Value, delta: Value) -> Curve:
 
 def identity(r: Tensor) -> Curve:
     """r itself: the losses that `cvar` ranks."""
-    return lambda: r, lambda: r.new_ones(())
+    return lambda: r, lambda: as_tensor(r, 1.0)
 
 
 def unit(r: Tensor) -> Curve:
     """1: its weighted sum is a mean's denominator."""
-    return lambda: r.new_ones(()).expand_as(r), lambda: r.new_zeros(())
+    return lambda: as_tensor(r, 1.0).expand_as(r), lambda: as_tensor(r, 0.0)

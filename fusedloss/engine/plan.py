@@ -23,6 +23,7 @@ from ..kernels.job import (
     Output,
     Shape,
 )
+from . import blocked
 from .families import UNIT, Family
 from .problem import Inputs, Problem
 
@@ -86,7 +87,9 @@ class Plan:
                 self.early += groups.pop(next(iter(groups)))
 
         self.count = None
-        if self.counts and (self.early or self.predicted):
+        # A CPU problem of one block has its count in hand before its gradients.
+        whole = engine is blocked.Sweep and blocked.is_one_block(problem.shape, problem.dtype)
+        if self.counts and (self.early or self.predicted) and not whole:
             self.count = self._count_step(extents)
             extents[DENOMINATOR] = ones
         results += [self._gradient(slot, extents)._replace(dtype=problem.dtype) for slot in self.early]

@@ -36,11 +36,6 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN and torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
-def can_read(tensor: Tensor) -> bool:
-    """Whether Python may branch on the tensor's values at no cost and with no harm."""
-    return is_eager() and tensor.is_cpu and is_plain(tensor) and tensor.numel() > 0
-
-
 def has_saved_tensor_hooks() -> bool:
     """Whether saved tensors are being dropped or offloaded, as under activation checkpointing."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, PRED, TARGET, WEIGHTS
 from . import analytic, probes
-from .elementary import Curve, indicator, multiply_add, widest
+from .analytic import both
+from .elementary import Curve, Value, indicator, multiply_add, widest
 from .families import Family
 from .problem import Inputs, Problem, check_divisor
 
@@ -20,10 +21,6 @@ def _aligned(problem: Problem, inputs: Inputs, slot: int) -> Any:
         return None
     tensor = inputs[slot] if inputs[slot].dim() == len(extent) else inputs[slot].reshape(extent)
     return tensor != 0 if slot == MASK else tensor.to(problem.dtype)
-
-
-def _both(first: Tensor | None, second: Tensor) -> Tensor:
-    return second if first is None else first & second
 
 
 def _sum(problem: Problem, terms: Tensor) -> Tensor:
@@ -63,11 +60,11 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
 
     keep, spare = mask, None
     if weights is not None:
-        keep = _both(mask, weights != 0)
+        keep = both(mask, weights != 0)
         if weights.requires_grad or probes.is_transformed():
             # A weight of 0 keeps its element in the graph, for the sake of its own gradient, if ρ is finite.
             fixed = analytic.rho(problem.family, r.detach(), [p.detach() for p in parameters])
-            spare = _both(mask, weights == 0) & fixed.isfinite()
+            spare = both(mask, weights == 0) & fixed.isfinite()
             keep = keep | spare
         weights = torch.where(keep, weights, 0)
 
@@ -78,10 +75,11 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
         denominator = _aligned(problem, inputs, DENOMINATOR)
     elif problem.normalize == "given":
         denominator = r.new_full((), check_divisor(inputs[DENOMINATOR], problem.dtype))
-    if denominator is not None:
-        keep = _both(keep, denominator != 0)
+    alive = None if denominator is None else denominator != 0
+    if spare is not None:
+        keep = both(keep, alive)
 
-    terms = analytic.rho(problem.family, r, parameters, keep, spare, problem.ranked)
+    terms = analytic.rho(problem.family, r, parameters, keep, alive, spare, problem.ranked)
     if weights is not None:
         terms = weights * terms
     if problem.axes is None:
@@ -94,15 +92,15 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     return total.reshape(problem.result_shape).to(problem.result_dtype, copy=True)
 
 
-def shares(ranked: Tensor, cut: Tensor) -> Tensor:
-    """Each item's weight in the tail that `cut` describes."""
-    threshold, above, at = cut[:3].to(ranked.dtype).unbind()
+def shares(ranked: Tensor, threshold: Value, above: Value, at: Value) -> Tensor:
+    """Each item's weight in the tail."""
     return multiply_add(indicator(torch.eq, ranked, threshold), at, indicator(torch.gt, ranked, threshold) * above)
 
 
 def tail_sum(items: Tensor, ranked: Tensor, cut: Tensor) -> Tensor:
     """The differentiable `items`, weighted by the shares of their `ranked` values."""
-    share = shares(ranked, cut)
+    cut = cut.to(ranked.dtype)
+    share = shares(ranked, cut[0], cut[1], cut[2])
     return (torch.where(share != 0, items.to(share.dtype), 0) * share).sum()
 
 
