@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
 import fusedloss
+from fusedloss.engine import dispatch
 
 from .workloads import WORKLOADS
 
@@ -61,7 +62,7 @@ def count(step: Callable[[], object]) -> Traffic:
 
 
 def of_step(loss: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> tuple[Traffic, int]:
-    """The traffic of forward and backward once the prediction has settled, and its floor.
+    """The traffic of forward and backward with an upstream gradient of 1, and its floor.
 
     The floor reads each input once and writes the gradient once. A result with several entries has no single upstream
     value to predict, so its floor reads the inputs twice.
@@ -72,10 +73,11 @@ def of_step(loss: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> tuple[Tr
         torch.autograd.grad(value, inputs[0], torch.ones_like(value))
         return value
 
-    step(), step()
-    value = step()
+    with mock.patch.object(dispatch, "_shared_hints", {}):
+        value = step()
+        found = count(step)
     floor = sum(x.nbytes for x in inputs) * (2 if value.dim() else 1) + inputs[0].nbytes + 2 * value.nbytes
-    return count(step), floor
+    return found, floor
 
 
 def of_workload(name: str, elements: int) -> tuple[Traffic, int]:

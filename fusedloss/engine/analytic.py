@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from . import probes
+from .elementary import as_tensor
 from .families import Family
 
 
@@ -26,11 +28,17 @@ def both(first: Any, second: Any) -> Any:
     return second if first is None else first if second is None else first & second
 
 
+def detached(values: Sequence[Any]) -> list[Any]:
+    return [x.detach() if isinstance(x, Tensor) else x for x in values]
+
+
 def _parts(
-    rule: _Rule, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Tensor]
+    rule: _Rule, keep: Any, alive: Any, spare: Any, variables: Sequence[Any]
 ) -> Callable[[int, Tensor | None], Tensor]:
     """A function that gives ρ (part 0) or its derivative by variable `part - 1`, times a factor."""
     r, parameters = rule.family.screen(variables[0], variables[1:])
+    if not torch.compiler.is_compiling():
+        keep, alive = both(keep, alive), None
     # A dropped element is evaluated at 0, so that nothing it holds can reach a higher derivative.
     curve = rule.family.formula(r if keep is None else torch.where(keep, r, 0), *parameters)
 
@@ -42,9 +50,17 @@ def _parts(
             if rule.ranked:
                 value = torch.where((factor == 0) & ~value.isfinite(), 0, value)
             value = factor * value
-        return value if keep is None else torch.where(keep, value, 0)
+        return value if keep is None and alive is None else torch.where(both(keep, alive), value, 0)
 
     return part
+
+
+def _tensors(inputs: tuple[Any, ...]) -> list[Tensor | None]:
+    return [x if isinstance(x, Tensor) else None for x in inputs[1:]]
+
+
+def _restored(ctx: Any) -> list[Any]:
+    return [number if tensor is None else tensor for number, tensor in zip(ctx.numbers, ctx.saved_tensors, strict=True)]
 
 
 class _Reverse(torch.autograd.Function):
@@ -55,18 +71,19 @@ class _Reverse(torch.autograd.Function):
         rule: _Rule, keep: Any, alive: Any, spare: Any, r: Tensor, first: Any, second: Any, third: Any
     ) -> Tensor:
         variables = [x for x in (r, first, second, third) if x is not None]
-        rho = _parts(rule, keep, spare, variables)(0, None)
+        rho = _parts(rule, keep, None, spare, variables)(0, None)
         return rho.clone() if any(rho is x for x in variables) else rho
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.rule = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
+        ctx.numbers = [x if isinstance(x, float) else None for x in inputs[1:]]
+        ctx.save_for_backward(*_tensors(inputs))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        keep, alive, spare, *slots = ctx.saved_tensors
-        part = _parts(ctx.rule, both(keep, alive), spare, [x for x in slots if x is not None])
+        keep, alive, spare, *slots = _restored(ctx)
+        part = _parts(ctx.rule, keep, alive, spare, [x for x in slots if x is not None])
         gradients = [
             part(1 + i, upstream).sum_to_size(x.shape) if ctx.needs_input_grad[4 + i] and upstream is not None else None
             for i, x in enumerate(slots)
@@ -80,30 +97,31 @@ class _Both(_Reverse):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _Reverse.setup_context(ctx, inputs, output)
-        ctx.save_for_forward(*inputs[1:])
+        ctx.save_for_forward(*_tensors(inputs))
         # A tangent filled with zeros would turn an infinite derivative into NaN.
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
-        keep, alive, spare, *slots = ctx.saved_tensors
+        keep, alive, spare, *slots = _restored(ctx)
         with probes.nested_forward_ad():
-            variables = [torch.autograd.forward_ad.unpack_dual(x).primal for x in slots if x is not None]
-            part = _parts(ctx.rule, both(keep, alive), spare, variables)
+            variables = [unpack_dual(x).primal if isinstance(x, Tensor) else x for x in slots if x is not None]
+            part = _parts(ctx.rule, keep, alive, spare, variables)
             first, *rest = [part(1 + i, tangent) for i, tangent in enumerate(tangents[4:]) if tangent is not None]
             return sum(rest, first)
 
 
-def _expansion(rule: _Rule, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Tensor]) -> Tensor:
+def _expansion(rule: _Rule, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Any]) -> Tensor:
     """ρ plus terms of value 0 that carry its derivatives, for tracers that keep no custom backward."""
-    fixed = [x.detach() for x in variables]
-    part = _parts(rule, keep, spare, fixed)
+    variables = [as_tensor(variables[0], x) for x in variables]
+    fixed = detached(variables)
+    part = _parts(rule, keep, None, spare, fixed)
     result = rho = part(0, None)
     steps = [x - torch.where(x0.isfinite(), x0, 0) for x, x0 in zip(variables, fixed, strict=True)]
     transformed = probes.is_transformed()
     if transformed:
         # Slopes taken halfway along the step make second derivatives right as well.
-        part = _parts(rule, keep, spare, [x0 + step / 2 for x0, step in zip(fixed, steps, strict=True)])
+        part = _parts(rule, keep, None, spare, [x0 + step / 2 for x0, step in zip(fixed, steps, strict=True)])
     for i, step in enumerate(steps[: 1 + len(rule.family.parameters)]):
         if i == 0 or transformed or step.requires_grad:
             change = part(1 + i, step)
@@ -115,7 +133,7 @@ def _expansion(rule: _Rule, keep: Tensor | None, spare: Tensor | None, variables
 def rho(
     family: Family,
     r: Tensor,
-    parameters: Sequence[Tensor],
+    parameters: Sequence[Any],
     keep: Tensor | None = None,
     alive: Tensor | None = None,
     spare: Tensor | None = None,

@@ -28,11 +28,13 @@ from torch import Tensor
 from ..kernels import tables
 from .elementary import (
     FAR,
+    LOG2E,
     Curve,
     Value,
     at_least,
     at_most,
     blend,
+    expm1,
     indicator,
     known_below,
     known_never,
@@ -43,8 +45,6 @@ from .elementary import (
     row,
     select,
 )
-
-LOG2E = 1 / math.log(2)
 
 
 def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
@@ -59,7 +59,7 @@ def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
     square = y * y
     tame = known_below(square, FAR**2)
     if not tame:
-        infinite = x.isinf()
+        infinite = x.abs() == math.inf  # Inductor does not vectorise `isinf`.
         x = torch.where(infinite, 0, x)
         y = (x * b**-0.5).clamp(-largest(r), largest(r))
         square = y * y
@@ -82,7 +82,7 @@ def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
     def rho() -> Tensor:
         # eᵗ alone can overflow where ρ does not, so it is formed in two halves. The nudge keeps t from being 0.
         half_t = multiply_add(bounded, ratio / 2, select(r, alpha < 0, -1e-30, 1e-30))
-        rise = half_t.expm1()
+        rise = expm1(half_t)
         value = g * (rise / half_t) * multiply_add(rise, 0.5, 1.0)
         return limit(value, lambda: select(r, alpha < 0, b / at_least(-alpha, 1e-37), math.inf))
 

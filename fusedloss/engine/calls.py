@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import selection
-from . import checks, dispatch, distributed, probes
+from . import checks, dispatch, distributed
 from .families import Family
 from .hints import Hint
 
@@ -25,16 +24,7 @@ def cvar(
     family: Family, inputs: list[Any], dim: Any, tail: selection.Tail, group: Any, backend: str, alone: str = ""
 ) -> Tensor:
     """The tail of the means over `dim`, or of the elements if it is None."""
-    if group is not None:
-        checks.process_group(group)
-        return distributed.cvar(family, inputs, dim, tail, group, backend, alone)
-
-    def select(items: Tensor, count: Tensor | None) -> tuple[Tensor, Tensor]:
-        if backend != "torch":
-            if probes.is_eager() and probes.is_plain(items):
-                return selection.select(items, count, tail)
-            if torch.compiler.is_compiling():
-                return selection.select_traced(items, count, tail)
-        return selection.select_torch(items, count, tail)
-
-    return dispatch.cvar(family, inputs, dim, backend, select, alone)
+    if group is None:
+        return dispatch.cvar(family, inputs, dim, tail, None, backend, alone)
+    checks.process_group(group)
+    return distributed.cvar(family, inputs, dim, tail, group, backend, alone)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import selection
 from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, TARGET, UPSTREAM, Job, Operands
-from . import autograd, blocked, probes, reference
+from . import autograd, blocked, operators, probes, reference
 from .families import IDENTITY, Family, Parameter
 from .hints import Hint
 from .plan import Engine, Plan
@@ -193,12 +194,28 @@ def psi(family: Family, inputs: list[Any], backend: str) -> Tensor:
     return plan.late[0](operands)[0]
 
 
-def cvar(family: Family, inputs: list[Any], dim: Any, backend: str, select: reference.Select, alone: str) -> Tensor:
-    """The tail of the means over `dim`, or of the elements if it is None."""
+def cvar(
+    family: Family, inputs: list[Any], dim: Any, tail: selection.Tail, group: Any, backend: str, alone: str
+) -> Tensor:
+    """The tail of the means over `dim`, or of the elements if it is None. With a group, this rank's view of it."""
     route = _route(family, inputs, "none" if dim is None else "mean", dim, backend, alone, True)
     plan = route.plan
+
+    def select(items: Tensor, count: Tensor | None) -> tuple[Tensor, Tensor]:
+        if group is not None:
+            return selection.select_across(items, count, tail, group)
+        if plan is not None:
+            return selection.select(items, count, tail)
+        if backend != "torch" and torch.compiler.is_compiling():
+            return selection.select_traced(items, count, tail)
+        return selection.select_torch(items, count, tail)
+
     if plan is None:
         return reference.cvar(route.problem, inputs, select)
+    if family is IDENTITY and route.device is None and group is None and inputs[MASK] is None:
+        value = operators.short_tail(inputs[TARGET], tail)
+        if value is not None:
+            return value
     _fill_numbers(route, inputs)
     if not plan.needs:
         return autograd.rank(plan, inputs + plan.padding, select)

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import selection
 from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, PRED, WEIGHTS
 from . import dispatch, probes, reference
+from .analytic import detached
 from .families import UNIT, Family
 from .hints import Hint
 from .problem import check_divisor, describe
@@ -38,17 +39,13 @@ def _refuse_transforms() -> None:
         raise ValueError("group works in eager mode only, got a call under torch.func or forward AD; use group=None")
 
 
-def _detached(inputs: list[Any]) -> list[Any]:
-    return [x.detach() if isinstance(x, Tensor) else x for x in inputs]
-
-
 def _local_denominator(family: Family, inputs: list[Any], normalize: str, backend: str) -> Tensor:
-    counted = _detached(inputs[: PARAMETERS.start])
+    counted = detached(inputs[: PARAMETERS.start])
     counted[WEIGHTS] = weights = inputs[WEIGHTS] if normalize == "weights" else None
     if weights is not None and weights.requires_grad and torch.is_grad_enabled():
         # An element of weight 0 whose ρ is not finite gives its weight no gradient, through the denominator either.
         rho = dispatch.loss(
-            family, _detached([*inputs[:MASK], None, None, *inputs[DENOMINATOR:]]), "none", None, backend, None
+            family, detached([*inputs[:MASK], None, None, *inputs[DENOMINATOR:]]), "none", None, backend, None
         )
         alive = dispatch.loss(UNIT, [*counted[:WEIGHTS], None, "weights"], "none", None, backend, None) != 0
         weighted = weights.reshape(weights.shape + (1,) * (rho.dim() - weights.dim())) != 0
@@ -84,7 +81,5 @@ def cvar(
 ) -> Tensor:
     """The tail of all ranks' items."""
     _refuse_transforms()
-    value = dispatch.cvar(
-        family, inputs, dim, backend, lambda items, count: selection.select_across(items, count, tail, group), alone
-    )
+    value = dispatch.cvar(family, inputs, dim, tail, group, backend, alone)
     return _Joined.apply(value, value.detach(), dist.get_world_size(group))

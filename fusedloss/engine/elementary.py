@@ -4,6 +4,7 @@ On the CPU `torch.where` costs as much as 25 multiplications, and a comparison a
 engine these avoid both, and look at the values to skip care that is not needed. The reference takes no shortcut.
 """
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels import tables
+
+LOG2E = 1 / math.log(2)
 Value = Tensor | float
 # ρ, ψ and then ∂ρ/∂parameter for each parameter, each computed when it is called.
 Curve = tuple[Callable[[], Any], ...]
@@ -117,6 +121,13 @@ def log1p_square(y: Tensor, square: Tensor, tame: bool) -> Tensor:
     far = size > FAR
     log = torch.where(far, size, square).log1p()
     return torch.where(far, 2 * log, log)
+
+
+def expm1(x: Tensor) -> Tensor:
+    """eˣ - 1. Once a compiler fuses them, a polynomial and `exp2` are faster than the library's function."""
+    if not torch.compiler.is_compiling():
+        return x.expm1()
+    return torch.where(x.abs() < 0.35, x * polynomial(x, row(tables.EXPREL, x)), (x * LOG2E).exp2() - 1)
 
 
 def sign(x: Tensor) -> Tensor:

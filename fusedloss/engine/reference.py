@@ -20,7 +20,7 @@ def _aligned(problem: Problem, inputs: Inputs, slot: int) -> Any:
     if extent is None:
         return None
     tensor = inputs[slot] if inputs[slot].dim() == len(extent) else inputs[slot].reshape(extent)
-    return tensor != 0 if slot == MASK else tensor.to(problem.dtype)
+    return tensor.to(torch.bool if slot == MASK else problem.dtype)
 
 
 def _sum(problem: Problem, terms: Tensor) -> Tensor:
@@ -38,9 +38,9 @@ def divide(total: Tensor, denominator: Tensor) -> Tensor:
     return torch.where(empty, 0, total / torch.where(empty, 1, denominator))
 
 
-def _parameters(problem: Problem, inputs: Inputs) -> list[Tensor]:
+def _parameters(problem: Problem, inputs: Inputs) -> list[Value]:
     return [
-        inputs[TARGET].new_full((), parameter.check(inputs[slot], problem.dtype), dtype=problem.dtype)
+        parameter.check(inputs[slot], problem.dtype)
         if problem.extents[slot] is None
         else _aligned(problem, inputs, slot)
         for slot, parameter in zip(PARAMETERS, problem.family.parameters, strict=False)
@@ -63,7 +63,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
         keep = both(mask, weights != 0)
         if weights.requires_grad or probes.is_transformed():
             # A weight of 0 keeps its element in the graph, for the sake of its own gradient, if ρ is finite.
-            fixed = analytic.rho(problem.family, r.detach(), [p.detach() for p in parameters])
+            fixed = analytic.rho(problem.family, r.detach(), analytic.detached(parameters))
             spare = both(mask, weights == 0) & fixed.isfinite()
             keep = keep | spare
         weights = torch.where(keep, weights, 0)
