@@ -23,6 +23,8 @@ CONFIGS: dict[str, dict[str, Config]] = {
 
 # A lane adds at most this many terms in the arithmetic dtype, which keeps a float32 sum within 4e-6.
 MOST_STEPS = 128
+# Partial sums for one output, unless MOST_STEPS needs more. Three such outputs take 1.5 MB.
+MOST_PARTIALS = 2**16
 # One program walks this many tiles alone, to save the launch that would add up partial sums.
 LONE_STEPS = 8
 
@@ -124,7 +126,7 @@ def lay_out(
     walked = tuple(sliced is None or strides[sliced][axis] == 0 for axis in range(len(sizes)))
     # Square tiles suit a transposed tensor, and shrink the partial sums when the fastest axis is kept.
     transposed = any(tensor[-1] > 1 and 1 in tensor for tensor in strides)
-    widest = 64 if transposed or (any(walked) and not walked[-1]) else config.block
+    widest = max(128 // itemsize, 32) if transposed or (any(walked) and not walked[-1]) else config.block
     vector = 16 // itemsize
     if len(sizes) > 1 and sizes[-1] % vector and sizes[-1] < 4 * widest:
         # The ragged tile at the end of each row cannot use wide accesses, so it should be a small part of the row.
@@ -148,6 +150,8 @@ def lay_out(
     counts = [-(-size // extent) for size, extent in zip(sizes, block, strict=True)]
     steps = math.prod(count for count, walking in zip(counts, walked, strict=True) if walking)
     kept_tiles = math.prod(counts) // steps
-    splits = max(-(-steps // MOST_STEPS), min(steps, config.programs // kept_tiles)) if steps > LONE_STEPS else 1
+    kept_size = math.prod(size for size, walking in zip(sizes, walked, strict=True) if not walking)
+    shared = min(steps, config.programs // kept_tiles, MOST_PARTIALS // kept_size) if steps > LONE_STEPS else 1
+    splits = max(shared, -(-steps // MOST_STEPS))
     encoded_sizes = (*map(opaque, sizes[:-1]), opaque(sizes[-1], tiling.multiple))
     return Geometry(tiling, tuple(accesses), encoded_sizes, tuple(encoded), kept_tiles, splits)

@@ -111,14 +111,14 @@ class Sweep:
         self.finish_binaries: dict[tuple[bool, ...], Any] = {}
         self.programs = geometry.kept_tiles * geometry.splits
         partial_rows = rows if geometry.splits > 1 else 0
-        span = max(self.programs, partial_rows * geometry.splits)
+        span = partial_rows * geometry.splits
         self.static = (geometry.strides, geometry.sizes, geometry.splits, span, self.formula, spec)
 
         finishes = bool(partial_rows) or (bool(totals) and self.programs > 1)
         rows_at_once = 4 if geometry.splits > 64 else 64
         self.finish_programs = max(1, -(-partial_rows // rows_at_once)) if finishes else 0
         self.finish_static = (span, self.programs, rows, geometry.splits, rows_at_once if slices else 0, spec)
-        self.scratch_size = span * (1 + len(totals) + len(slices)) if finishes else span * job.predicts
+        self.scratch_size = self.programs * (1 + len(totals)) + span * len(slices) if finishes or job.predicts else 0
 
         # Stand-ins with the right dtypes for pointers that a launch does not use.
         with torch.inference_mode(False):

@@ -2,6 +2,9 @@
 
 Where several programs share a sum, each leaves a float64 partial and `finish_kernel` adds them up. `SPEC.totals`
 and `SPEC.slices` list the outputs that are summed over all axes and over the walked ones.
+
+`scratch` holds one number from each program for its predicted upstream value, the same for each total, and then
+`span` numbers for each slice.
 """
 
 import triton
@@ -54,15 +57,16 @@ def store_sums(
     TILING: tl.constexpr = SPEC.tiling
     TOTALS: tl.constexpr = SPEC.totals
     SLICES: tl.constexpr = SPEC.slices
+    programs = tl.num_programs(0).to(tl.int64)
     if len(TOTALS) > 0:
         totals: tl.tuple = ()
         for i in tl.static_range(len(TOTALS)):
             totals += (tl.sum(lanes[TOTALS[i]].to(tl.float64)),)
-        if tl.num_programs(0) == 1:
+        if programs == 1:
             _store_results(totals, tensors, 0, True, denominator, TOTALS, SPEC)
         else:
             for i in tl.static_range(len(TOTALS)):
-                tl.store(scratch + (1 + i) * span + tl.program_id(0), totals[i])
+                tl.store(scratch + (1 + i) * programs + tl.program_id(0), totals[i])
 
     if len(SLICES) > 0:
         slices: tl.tuple = ()
@@ -80,7 +84,7 @@ def store_sums(
             _store_results(slices, tensors, offsets, mask, denominator, SLICES, SPEC)
         else:
             for i in tl.static_range(len(SLICES)):
-                partials = scratch + (1 + len(TOTALS) + i) * span + tl.program_id(0) % splits
+                partials = scratch + (1 + len(TOTALS)) * programs + i * span + tl.program_id(0) % splits
                 tl.store(partials + offsets * splits, slices[i].to(tl.float64), mask=mask)
 
 
@@ -117,7 +121,7 @@ def finish_kernel(
     scratch: tl.tensor,
     divisor: tl.float64,
     span: tl.int64,
-    programs: tl.int32,
+    programs: tl.int64,
     rows: tl.int64,
     splits: tl.int32,
     ROWS: tl.constexpr,
@@ -131,8 +135,8 @@ def finish_kernel(
         denominator = tl.load(tensors[SPEC.inputs[DENOMINATOR].position]).to(float_type(SPEC.double)).to(tl.float64)
     if len(TOTALS) > 0:
         if tl.program_id(0) == 0:
-            _finish(tensors, scratch + span, span, 1, programs, denominator, 1, TOTALS, SPEC)
+            _finish(tensors, scratch + programs, programs, 1, programs, denominator, 1, TOTALS, SPEC)
     if len(SLICES) > 0:
         if splits > 1:
-            partials = scratch + (1 + len(TOTALS)) * span
+            partials = scratch + (1 + len(TOTALS)) * programs
             _finish(tensors, partials, span, rows, splits, denominator, ROWS, SLICES, SPEC)

@@ -180,10 +180,7 @@ def sweep_kernel(
     FORMULA: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
-    """Each program takes one tile of the kept axes and every `splits`-th tile of the walked ones.
-
-    `scratch` has a row of `span` float64 numbers for each output's partial sums, and one for the predictions.
-    """
+    """Each program takes one tile of the kept axes and every `splits`-th tile of the walked ones."""
     TILING: tl.constexpr = SPEC.tiling
     DTYPE: tl.constexpr = float_type(SPEC.double)
     predicted = tl.full((), 1, DTYPE)
