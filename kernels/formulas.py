@@ -68,8 +68,11 @@ def _hyperbola(r: tl.tensor, scale: tl.tensor) -> tl.tuple:
 def pseudo_huber(r: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
     clipped, y, cosine = _hyperbola(r, delta)
     psi = clipped * cosine
-    tangent = over(y * cosine, 1 + cosine)
-    return r * over(psi, 1 + cosine), psi, r * tangent * tangent * (y * cosine)
+    # ∂ρ/∂δ cubes the cosine, and with it the error of a GPU's rsqrt. One Newton step takes that error out.
+    refined = cosine * (1.5 - 0.5 * ((1 + y * y) * cosine) * cosine)
+    sine = y * refined
+    tangent = sine / (1 + refined)
+    return r * over(psi, 1 + cosine), psi, r * tangent * tangent * sine
 
 
 @triton.jit

@@ -130,3 +130,9 @@ def test_compiled(name):
     loss, inputs, upstream = LOSSES[name]().cuda(), batch(), torch.ones((), device="cuda")
     found, expected = step(torch.compile(loss, fullgraph=True), inputs, upstream), step(loss, inputs, upstream)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-8)
+
+
+def test_without_the_cuda_library_the_triton_backend_raises(monkeypatch, small_tiles):
+    monkeypatch.setattr(fusedloss.selection, "library_problem", lambda device: "it is not built")
+    with pytest.raises(ValueError, match="it is not built; or use backend='auto'"):
+        functional.cvar(batch()[0], 0.1, backend="triton")

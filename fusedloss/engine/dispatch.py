@@ -70,6 +70,13 @@ def _new_route(problem: Problem, inputs: Inputs, backend: str) -> Route:
             engine = blocked.Sweep
     if engine is None or math.prod(problem.shape) == 0:
         return Route(problem, None, None, (), None)
+    if (
+        problem.ranked
+        and backend == "triton"
+        and device.type == "cuda"
+        and (why := selection.library_problem(device.index))
+    ):
+        raise ValueError(f"backend='triton' cannot select CVaR's tail: {why}; or use backend='auto'")
     needs = [
         slot
         for slot, x in enumerate(inputs)
