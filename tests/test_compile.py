@@ -107,6 +107,21 @@ def test_compiled_transforms(name):
     torch.testing.assert_close(compiled(y_pred), derivatives(plain)(y_pred))
 
 
+def test_a_compiled_third_derivative():
+    def third(y):
+        slope = torch.func.grad(lambda y: functional.cauchy_loss(y, torch.zeros(())))
+        return torch.func.grad(torch.func.grad(slope))(y)
+
+    found = torch.compile(third, backend="aot_eager", fullgraph=True)(torch.tensor(0.5))
+    assert found.item() == pytest.approx(4 * 0.5 * (0.25 - 3) / 1.25**3)
+
+
+def test_an_exported_second_derivative():
+    inputs = torch.tensor([0.0, 0.5, -3.0], dtype=torch.float64, requires_grad=True), torch.zeros(3)
+    exported = torch.export.export(fusedloss.BarronLoss(0.5), inputs).module()
+    assert torch.autograd.gradgradcheck(exported, inputs)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(*x), torch.jit.trace], ids=["make_fx", "jit.trace"])
 def test_tracers_bake_in_no_values(trace):

@@ -42,12 +42,16 @@ def test_second_derivatives_of_barron_in_every_branch(alpha):
 
 @pytest.mark.parametrize("r", [0.0, 1.3, -1.3])
 def test_curvature_at_0_and_at_the_threshold(family, r, backend):
-    if r == 0 and family in ("l1", "quantile", "expectile", "quantile_huber"):
-        pytest.skip("not twice differentiable at 0")
     with mp.workdps(60):
+        nudge, parameters = mp.mpf(10) ** -12, [mp.mpf(p) for p in usual(family)]
+
+        def derivative(x, order):
+            return float(mp.diff(lambda x: TEXTBOOK[family][0](x, *parameters), x, order))
+
+        if r == 0 and any(abs(derivative(nudge, n) - derivative(-nudge, n)) > 1e-6 for n in (1, 2)):
+            pytest.skip("not twice differentiable at 0")
         # At the threshold the inner piece counts.
-        inner = mp.mpf(r) * (1 - mp.mpf(10) ** -12)
-        expected = float(mp.diff(lambda x: TEXTBOOK[family][0](x, *map(mp.mpf, usual(family))), inner, 2))
+        expected = derivative(r * (1 - nudge), 2)
     (target,) = variables([r, math.nan])
     value = loss(family, torch.zeros(2), target, mask=torch.tensor([1, 0]), backend=backend)
     (slope,) = torch.autograd.grad(value, target, create_graph=True)

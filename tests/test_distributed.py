@@ -70,6 +70,7 @@ def check_rank(rank, store):
     mse(y_pred, torch.zeros(2), weights=weights).backward()
     assert (y_pred.grad.tolist(), weights.grad.tolist()) == ([4, 0], [0, 0])
     assert mse(y_pred, torch.zeros(2), torch.zeros(2)) == 0
+    assert mse(torch.full((1000,), 1e18), torch.zeros(1)).item() == pytest.approx(1e36)
     assert torch.compile(mse, backend="eager")(torch.full((2,), float(rank)), torch.zeros(2)) == pytest.approx(5 / 3)
 
     with pytest.raises(ValueError, match="first derivatives only"):

@@ -36,6 +36,11 @@ def test_is_eager():
             assert probes.is_eager() == expected
 
 
+def test_transform_depth():
+    assert probes.transform_depth() == 0
+    assert seen_under(lambda f: torch.func.vmap(torch.func.grad(f))(X), lambda _: probes.transform_depth()) == 2
+
+
 def test_is_plain():
     assert probes.is_plain(X) and probes.is_plain(torch.nn.Parameter(X))
     assert not probes.is_plain(torch.complex(X, X).conj().imag)

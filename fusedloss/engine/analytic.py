@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from numpy.polynomial.legendre import leggauss
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from . import probes
-from .elementary import as_tensor
 from .families import Family
 
 
@@ -111,22 +111,39 @@ class _Both(_Reverse):
             return sum(rest, first)
 
 
+# Gauss-Legendre points and weights on [0, 1]. With n of them, `_expansion` is exact to derivatives of order 2n.
+_QUADRATURE = [
+    [((x + 1) / 2, w / 2) for x, w in zip(*(a.tolist() for a in leggauss(n)), strict=True)] for n in range(1, 9)
+]
+
+
 def _expansion(rule: _Rule, keep: Tensor | None, spare: Tensor | None, variables: Sequence[Any]) -> Tensor:
-    """ρ plus terms of value 0 that carry its derivatives, for tracers that keep no custom backward."""
-    variables = [as_tensor(variables[0], x) for x in variables]
+    """ρ plus terms of value 0 that carry its derivatives, for tracers that keep no custom backward.
+
+    Those terms integrate the analytic slopes along the step from each variable's detached value to the variable.
+    """
+    moving = [i for i, x in enumerate(variables) if isinstance(x, Tensor)][: 1 + len(rule.family.parameters)]
+    if not probes.is_transformed():
+        moving = [i for i in moving if i == 0 or variables[i].requires_grad]
     fixed = detached(variables)
     part = _parts(rule, keep, None, spare, fixed)
     result = rho = part(0, None)
-    steps = [x - torch.where(x0.isfinite(), x0, 0) for x, x0 in zip(variables, fixed, strict=True)]
-    transformed = probes.is_transformed()
-    if transformed:
-        # Slopes taken halfway along the step make second derivatives right as well.
-        part = _parts(rule, keep, None, spare, [x0 + step / 2 for x0, step in zip(fixed, steps, strict=True)])
-    for i, step in enumerate(steps[: 1 + len(rule.family.parameters)]):
-        if i == 0 or transformed or step.requires_grad:
-            change = part(1 + i, step)
-            # An infinite residual is its own step. That is of use where it leaves an infinite ρ unchanged.
-            result = result + torch.where((change == 0) | (change == rho), change, 0)
+    steps = {i: variables[i] - torch.where(fixed[i].isfinite(), fixed[i], 0) for i in moving}
+    # Only the first derivative is kept where something is not finite, since the others would turn it into NaN.
+    regular = rho.isfinite() & fixed[0].isfinite()
+    for i, step in steps.items():
+        regular = regular & part(1 + i, step).isfinite().detach()
+    irregular = _parts(rule, both(keep, ~regular), None, spare, fixed)
+    for i, step in steps.items():
+        change = irregular(1 + i, step)
+        # An infinite residual is its own step. That is of use where it leaves an infinite ρ unchanged.
+        result = result + torch.where((change == 0) | (change == rho), change, 0)
+    steps = {i: torch.where(regular, step, 0) for i, step in steps.items()}
+    for point, weight in _QUADRATURE[probes.transform_depth() // 2]:
+        along = [x + point * steps[i] if i in steps else x for i, x in enumerate(fixed)]
+        part = _parts(rule, both(keep, regular), None, spare, along)
+        for i, step in steps.items():
+            result = result + part(1 + i, weight * step)
     return result
 
 

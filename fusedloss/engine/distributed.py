@@ -58,10 +58,13 @@ def loss(family: Family, inputs: list[Any], reduction: str, group: Any, backend:
     """The global sum or mean, with one all-reduce of two numbers."""
     _refuse_transforms()
     problem = describe(family, inputs, reduction, None, backend)
-    given, inputs[DENOMINATOR] = inputs[DENOMINATOR], "weights"
+    # The local sum is divided by a power of two and multiplied again in float64, so that it cannot overflow between.
+    shrink = 2 ** problem.slice_size.bit_length()
+    given, inputs[DENOMINATOR] = inputs[DENOMINATOR], shrink
     if problem.normalize == "given" and not isinstance(given, Tensor):
         given = inputs[PRED].new_full((), check_divisor(given, problem.dtype), dtype=torch.float64)
-    total = dispatch.loss(family, inputs.copy(), "sum", None, backend, hint).double()
+    total = dispatch.loss(family, inputs.copy(), "mean", None, backend, hint).double() * shrink
+    inputs[DENOMINATOR] = "weights"
     if problem.normalize in ("weights", "valid"):
         count = _local_denominator(family, inputs, problem.normalize, backend).double()
     else:

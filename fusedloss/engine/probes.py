@@ -17,6 +17,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def transform_depth() -> int:
+    """How many `torch.func` transforms are nested here, which bounds the order of the derivative they take."""
+    return torch._C._functorch.get_dynamic_layer_stack_depth()
+
+
 def is_recorded() -> bool:
     """Whether the operations are being recorded for autograd to differentiate later, one by one."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
