@@ -36,8 +36,11 @@ def pseudo_huber(delta: Any, r: Any, out: Any = None) -> Any:
 
 
 def _evaluate(family: Family, delta: Any, r: Any, out: Any) -> Any:
+    delta, r = _operand("delta", delta), _operand("r", r)
+    if isinstance(out, tuple):
+        (out,) = out
     if isinstance(delta, Tensor) or isinstance(r, Tensor):
-        result = _on_tensors(family, *_as_tensors(delta, r))
+        result = _on_tensors(family, *_beside_tensors(delta, r))
         if out is None:
             return result
         checks.tensor("out", out, floating=True)
@@ -51,34 +54,42 @@ def _evaluate(family: Family, delta: Any, r: Any, out: Any) -> Any:
     return out
 
 
-def _as_tensors(delta: Any, r: Any) -> tuple[Any, Tensor]:
-    """`r` as a tensor of the result's dtype, and `delta` as a number or a tensor."""
-    device = (r if isinstance(r, Tensor) else delta).device
-    delta, r = (
-        x if isinstance(x, Tensor) else float(x) if families.is_real(x) else torch.as_tensor(x, device=device)
-        for x in (delta, r)
-    )
-    for name, x in (("delta", delta), ("r", r)):
-        if isinstance(x, Tensor):
-            checks.tensor(name, x)
+def _operand(name: str, x: Any) -> Any:
+    """A tensor or Python number as it is, and anything else as an array."""
+    if isinstance(x, Tensor):
+        checks.tensor(name, x)
+    elif type(x) not in (int, float):
+        x = np.asarray(x)
+        if not np.can_cast(x.dtype, np.float64):
+            raise TypeError(f"{name} must hold real numbers of at most float64, got dtype {x.dtype}")
+    return x
+
+
+def _from_numpy(x: Any, dtype: Any) -> Tensor:
+    # NumPy lets an axis of size 1 keep a negative stride, which torch refuses. The squeeze forgets it.
+    return torch.from_numpy(np.require(x, dtype, ["C", "A", "W"]).squeeze().reshape(np.shape(x)))
+
+
+def _beside_tensors(delta: Any, r: Any) -> tuple[Any, Tensor]:
+    """`r` as a tensor of the result's dtype, which the tensors alone decide, and `delta` as a number or a tensor."""
+    tensors = [x for x in (delta, r) if isinstance(x, Tensor)]
     # As in torch, a 0-d tensor's dtype counts only if no larger tensor is of floating point.
-    floats = [x for x in (delta, r) if isinstance(x, Tensor) and x.is_floating_point()]
+    floats = [x for x in tensors if x.is_floating_point()]
     dtypes = [x.dtype for x in floats if x.dim()] or [x.dtype for x in floats] or [torch.get_default_dtype()]
-    dtype = torch.promote_types(dtypes[0], dtypes[-1])
-    return delta, r.to(dtype) if isinstance(r, Tensor) else delta.new_full((), r, dtype=dtype)
+    dtype, device = torch.promote_types(dtypes[0], dtypes[-1]), tensors[0].device
+    if isinstance(delta, np.ndarray):
+        delta = _from_numpy(delta, np.float64).to(device)
+    if isinstance(r, np.ndarray):
+        r = _from_numpy(r, np.float64).to(device)
+    return delta, r.to(dtype) if isinstance(r, Tensor) else torch.full((), r, dtype=dtype, device=device)
 
 
 def _from_arrays(delta: Any, r: Any) -> tuple[Any, Tensor]:
     """The same for NumPy's kinds of input, with SciPy's choice of float32 or float64."""
-    operands = [x if type(x) in (int, float) else np.asarray(x) for x in (delta, r)]
-    for name, x in zip(("delta", "r"), operands, strict=True):
-        if isinstance(x, np.ndarray) and not np.can_cast(x.dtype, np.float64):
-            raise TypeError(f"{name} must hold real numbers of at most float64, got dtype {x.dtype}")
-    kinds = [x.dtype if isinstance(x, np.ndarray) else type(x) for x in operands]
+    kinds = [x.dtype if isinstance(x, np.ndarray) else type(x) for x in (delta, r)]
     dtype = np.promote_types(np.hypot.resolve_dtypes((*kinds, None))[-1], np.float32)
-    # NumPy lets an axis of size 1 keep a negative stride, which torch refuses. The squeeze forgets it.
-    delta, r = (np.require(x, dtype, ["C", "A", "W"]).squeeze().reshape(np.shape(x)) for x in operands)
-    return float(delta) if delta.ndim == 0 else torch.from_numpy(delta), torch.from_numpy(r)
+    delta, r = _from_numpy(delta, dtype), _from_numpy(r, dtype)
+    return delta.item() if delta.dim() == 0 else delta, r
 
 
 def _on_tensors(family: Family, delta: Any, r: Tensor) -> Tensor:
@@ -92,6 +103,7 @@ def _on_tensors(family: Family, delta: Any, r: Tensor) -> Tensor:
         shape = torch.broadcast_shapes(delta.shape, r.shape)
     except RuntimeError:
         raise ValueError(f"delta and r must broadcast, got shapes {list(delta.shape)} and {list(r.shape)}") from None
-    delta = delta.to(dtype)[(None,) * (len(shape) - delta.dim())]
-    inputs = [None, r.expand(shape), ~(delta <= 0), None, "weights", delta.clamp(min=low)]
-    return dispatch.loss(family, inputs, "none", None, "auto", None, "r").masked_fill(delta < 0, math.inf)
+    delta, r = (x[(None,) * (len(shape) - x.dim())] for x in (delta.to(dtype), r))
+    # A y_pred of zeros gives the loss the axes that only delta has.
+    inputs = [r.new_zeros(()).expand(delta.shape), r, ~(delta <= 0), None, "weights", delta.clamp(min=low)]
+    return dispatch.loss(family, inputs, "none", None, "auto", None).masked_fill(delta < 0, math.inf)

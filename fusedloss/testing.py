@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from . import functional
 from .engine import checks
+from .engine.elementary import thread
 from .losses import CVaRLoss
 
 __all__ = ["Deviation", "assert_matches_reference", "deviations"]
@@ -87,10 +88,13 @@ def deviations(
     names = declared if len(declared) >= len(args) else [f"argument {3 + i}" for i in range(len(args))]
     given = {"y_pred": y_pred, "target": target, **dict(zip(names, args, strict=False)), **kwargs}
     arithmetic = torch.float64 if torch.float64 in (y_pred.dtype, target.dtype) else torch.float32
+    cancels = isinstance(given.get("weights"), Tensor) and bool((given["weights"] < 0).any())
 
     def evaluate(reshape: Callable[[Tensor], Tensor] | None) -> dict[str, Tensor]:
         """Value and gradients: as called, or from the reference with each residual passed through `reshape`."""
         inputs = {name: _leaf(x, reshape is not None, name == "y_pred") for name, x in given.items()}
+        if reshape is torch.abs and cancels:
+            inputs["weights"] = _leaf(given["weights"].abs(), True, False)
         variables = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.requires_grad}
         if isinstance(loss, nn.Module):
             variables |= {name: x for name, x in loss.named_parameters() if x.requires_grad}
@@ -102,7 +106,11 @@ def deviations(
             positional[:2] = _with_residual(inputs["y_pred"], inputs["target"], reshape(rounded.double()))
             # Forward AD sends every loss to the reference, whatever its backend and however it is wrapped.
             with forward_ad.dual_level():
-                value = loss(*positional, **named)
+                thread.number_dtype = arithmetic
+                try:
+                    value = loss(*positional, **named)
+                finally:
+                    thread.number_dtype = None
         vector = torch.as_tensor(upstream, device=value.device, dtype=results.get("value", value).dtype)
         gradients = torch.autograd.grad(
             value, list(variables.values()), vector.to(value.dtype).expand_as(value), materialize_grads=True
@@ -112,7 +120,7 @@ def deviations(
     results: dict[str, Tensor] = {}
     with torch.enable_grad():
         results = evaluate(None)
-        exact, nudged, unsigned = map(evaluate, (lambda r: r, lambda r: r * (1 - _NUDGE), lambda r: 2 * r.abs()))
+        exact, nudged, unsigned = map(evaluate, (lambda r: r, lambda r: r * (1 - _NUDGE), torch.abs))
 
     elements = torch.broadcast_shapes(y_pred.shape, target.shape).numel()
     least = _HALF_INPUT_TOLERANCE if y_pred.element_size() == 2 else TOLERANCES[arithmetic]
@@ -121,8 +129,8 @@ def deviations(
     for name, actual in results.items():
         expected = exact[name].double()
         size = expected.abs() + _finite((nudged[name] - expected).abs() / _NUDGE)
-        if actual.numel() < elements:
-            # A sum is measured against its terms, which cannot cancel once the residuals share a sign.
+        if actual.numel() < elements and (name != "value" or cancels):
+            # A sum is measured against its terms, which cannot cancel once residuals and weights share a sign.
             size = size + _finite(unsigned[name].abs())
         if name == "gradient of weights":
             # In a weighted mean each of these is a difference from that mean.

@@ -42,11 +42,19 @@ def barron(r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, ROUGH: tl.constexpr
     bounded = lesser(double_g, largest(r))
     z = bounded * tl.where(quadratic, 0, alpha / b * (0.25 * LOG2E))
     root_e = tl.exp2(z)
-    h = tl.exp2(bounded * (side * (0.25 * LOG2E)))
     rho = tl.where(
         tl.abs(z) < 0.175 * LOG2E, double_g * polynomial(z, HALF_EXPREL, ROUGH), gain * root_e * root_e - gain
     )
-    xh = x * h
+    if ROUGH:
+        # Here 1/√scale joins the exponent. That costs a few ulps and saves three multiplications.
+        fade = tl.exp2(bounded * (side * (0.25 * LOG2E)) - 0.5 * tl.log2(scale))
+        h = fade * tl.sqrt(scale)
+        psi, d_scale = x * fade * fade, (x * fade) * -(x * fade)
+    else:
+        root_h = tl.exp2(bounded * (side * (0.125 * LOG2E)))
+        h = root_h * root_h
+        xh = x * root_h * root_h
+        psi, d_scale = xh * root_h * (root_h * inverse), xh * (xh * -inverse)
     d_alpha = _alpha_slope(alpha, b, side, f * p + k * unit, 0.5 * bounded, root_e, h, cosine, ROUGH)
     d_alpha = tl.where(quadratic, tl.where(x == 0, 0, tl.abs(x) * INF), d_alpha)
 
@@ -55,9 +63,9 @@ def barron(r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, ROUGH: tl.constexpr
     scale_limit = tl.where(alpha < 0, 0, tl.where(alpha == 0, -2 * inverse, -INF))
     return (
         tl.where(infinite, tl.where(alpha < 0, -gain, INF), rho),
-        tl.where(infinite, with_sign(psi_limit, x), xh * (h * inverse)),
+        tl.where(infinite, with_sign(psi_limit, x), psi),
         tl.where(infinite, tl.where(alpha < 0, 2 / alpha / alpha, INF), d_alpha),
-        tl.where(infinite, scale_limit, xh * (xh * -inverse)),
+        tl.where(infinite, scale_limit, d_scale),
     )
 
 

@@ -42,11 +42,17 @@ def l1(r: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def huber(r: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def _scaled_huber(r: tl.tensor, delta: tl.tensor, factor: tl.tensor) -> tl.tuple:
+    """Huber's curve times a positive factor, which goes in first so that ρ cannot overflow before it."""
     size = tl.abs(r)
-    inner = lesser(size, delta)
+    inner = lesser(size, delta) * factor
     rho = inner * (size - 0.5 * lesser(size, lesser(delta, largest(r))))
-    return rho, with_sign(inner, r), tl.where(size <= delta, 0, size - delta)
+    return rho, with_sign(inner, r), tl.where(size <= delta, 0, size - delta) * factor
+
+
+@triton.jit
+def huber(r: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+    return _scaled_huber(r, delta, 1)
 
 
 @triton.jit
@@ -146,9 +152,8 @@ def expectile(r: tl.tensor, level: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def quantile_huber(r: tl.tensor, level: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
-    rho, psi, d_delta = huber(r, delta, ROUGH)
-    tilt = _tilt(r, level)
-    return tilt * rho, tilt * psi, with_sign(rho, r), tilt * d_delta
+    rho, psi, d_delta = _scaled_huber(r, delta, _tilt(r, level))
+    return rho, psi, with_sign(huber(r, delta, ROUGH)[0], r), d_delta
 
 
 @triton.jit

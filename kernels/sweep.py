@@ -92,7 +92,7 @@ def _tile(
     live = within
 
     denominator = _fetch(held, view, wanted, DENOMINATOR, WHOLE, SPEC)
-    factor = _fetch(held, view, wanted, UPSTREAM, WHOLE, SPEC) * (1 / denominator)
+    factor = _fetch(held, view, wanted, UPSTREAM, WHOLE, SPEC)
     if SPEC.inputs[DENOMINATOR] is not None:
         live = both(denominator != 0, live)
     if SPEC.inputs[ITEMS] is not None:
@@ -117,13 +117,12 @@ def _tile(
     curve = FORMULA(r, *parameters, SPEC.rough)
     live = both(unmasked, live)
     kept = both(weight != 0, live)
+    # This comes before the upstream gradient, which would overflow over a sum of tiny weights.
+    portion = weight / denominator
 
     summed: tl.tuple = ()
     for i in tl.static_range(len(SPEC.outputs)):
-        if SPEC.outputs[i].summed or not SPEC.predicts:
-            gain = factor
-        else:
-            gain = predicted * (1 / denominator)
+        gain = factor if SPEC.outputs[i].summed or not SPEC.predicts else predicted
         if SPEC.outputs[i].quantity == LOSS:
             term = tl.where(kept, weight * curve[0], 0)
             if SPEC.ranked:
@@ -132,13 +131,13 @@ def _tile(
             term = tl.where(both(unmasked, within), weight if SPEC.counts_weights else tl.full((), 1, DTYPE), 0)
         elif SPEC.outputs[i].quantity == WEIGHTS:
             center = _fetch(held, view, always, CENTER, WHOLE, SPEC)
-            term = tl.where(kept | both(tl.abs(curve[0]) < INF, live), gain * (curve[0] - center), 0)
+            term = tl.where(kept | both(tl.abs(curve[0]) < INF, live), gain * ((curve[0] - center) / denominator), 0)
         elif SPEC.outputs[i].quantity == PRED:
-            term = tl.where(kept, weight * -gain * curve[1], 0)
+            term = tl.where(kept, portion * -gain * curve[1], 0)
         elif SPEC.outputs[i].quantity == TARGET:
-            term = tl.where(kept, weight * gain * curve[1], 0)
+            term = tl.where(kept, portion * gain * curve[1], 0)
         else:
-            term = tl.where(kept, weight * gain * curve[2 + SPEC.outputs[i].quantity - PARAMETER], 0)
+            term = tl.where(kept, portion * gain * curve[2 + SPEC.outputs[i].quantity - PARAMETER], 0)
         if SPEC.outputs[i].summed:
             summed += (totals[i] + term,)
         else:

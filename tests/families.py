@@ -22,7 +22,7 @@ def _barron(r, alpha, scale):
     return b / alpha * ((square / b + 1) ** (alpha / 2) - 1)
 
 
-_SCALES = [(1.3,), (1e-6,), (3e5,)]
+_SCALES = [(1.3,), (1e-12,), (3e11,)]
 _LEVELS = [(0.3,), (1e-4,), (0.999,)]
 _SHAPES = [0.7, -INF, -1e7, -300, -2, -1e-3, 0, 1e-6, 0.999, 1, 1.5, 1.99, 2 - 1e-6, 2, 2.001, 4, 40]
 
@@ -35,12 +35,18 @@ TEXTBOOK = {
     "pseudo_huber": (lambda r, delta: delta**2 * (mp.sqrt(1 + (r / delta) ** 2) - 1), _SCALES),
     "cauchy": (lambda r, c: mp.log(1 + (r / c) ** 2), _SCALES),
     "tukey_biweight": (lambda r, c: c**2 / 6 * (1 - max(1 - (r / c) ** 2, 0) ** 3), _SCALES),
-    "barron": (_barron, [(alpha, 1.3) for alpha in _SHAPES] + [(0.5, 1e-6), (-2, 3e5), (1.9, 3e5)]),
+    "barron": (
+        _barron,
+        [(alpha, 1.3) for alpha in _SHAPES] + [(0.5, 1e-6), (-2, 3e5), (1.9, 3e5), (-0.56, 1e-12), (-1, 53.0)],
+    ),
     "log_cosh": (lambda r, scale: mp.log(mp.cosh(scale * r)), _SCALES),
     "charbonnier": (lambda r, eps: mp.sqrt(r * r + eps * eps), _SCALES),
     "quantile": (lambda r, q: max(q * r, (q - 1) * r), _LEVELS),
     "expectile": (lambda r, tau: 2 * abs(tau - (r < 0)) * r * r, _LEVELS),
-    "quantile_huber": (lambda r, q, delta: abs(q - (r < 0)) * _huber(r, delta), [(0.3, 1.3), (0.999, 1e-6)]),
+    "quantile_huber": (
+        lambda r, q, delta: abs(q - (r < 0)) * _huber(r, delta),
+        [(0.3, 1.3), (0.999, 1e-6), (1e-3, 5e4)],
+    ),
 }
 
 

@@ -115,7 +115,7 @@ def test_the_bounds_leave_room_for_approximate_hardware(family, parameters, sign
 def test_moderate_residuals_alone(family, parameters):
     """The CPU engine takes shortcuts in a block with no extreme value, and for parameters that are single numbers."""
     r = residuals(family, parameters, torch.float32).cpu()
-    r = r[r.abs() < 1e8]
+    r = r[r.abs() < 1e8 * r[-1].abs()]
     curves = module(family, **dict(zip(names(family), parameters, strict=True)))
     found = {"rho": curves.rho(r), "psi": curves.psi(r)}
     slopes = []
@@ -174,3 +174,14 @@ def test_the_torch_operators_that_the_cpu_engine_borrows(family, parameters, dty
     assert check(family, r, parameters, {"rho": rho[64:], "psi": psi[64:]}) > 50
     curves = module(family, **dict(zip(names(family), parameters, strict=True)), backend="torch")
     torch.testing.assert_close((rho[:64], psi[:64]), (curves.rho(edges), curves.psi(edges)), equal_nan=True)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_sums_over_axes_that_are_not_neighbours(weighted, backend):
+    y_pred, target = torch.zeros(1, 2, 1, requires_grad=True), torch.full((20_000, 2, 3), 0.1)
+    scale = torch.ones(1, 2, 1, requires_grad=True)
+    weights = torch.full((20_000, 2), 0.1)[:, :1] if weighted else None
+    for dim in (None, (0, 2)):
+        value = loss("smooth_l1", y_pred, target, scale, weights=weights, dim=dim, backend=backend).mean()
+        found = torch.cat([x.flatten() for x in (value, *torch.autograd.grad(value, [y_pred, scale]))])
+        torch.testing.assert_close(found, torch.tensor([0.005, -0.05, -0.05, -0.0025, -0.0025]), rtol=1e-5, atol=0)

@@ -86,3 +86,19 @@ assert "torch._dynamo" not in sys.modules
 fusedloss.CauchyLoss(backend="triton")(x, x)
 """
     assert "ValueError: backend='triton' on cpu needs Triton" in python("-c", script).stderr
+
+
+def test_no_false_alarm_from_rounded_parameters_or_cancelling_weights():
+    y_pred, target = torch.randn(2, 64, 3)
+    assert_matches_reference(fusedloss.functional.quantile_loss, y_pred, target, 0.9999)
+    weights = torch.tensor([1.0, -1.0]).repeat(32)
+    assert_matches_reference(
+        fusedloss.WeightedL1Loss("sum"), torch.zeros(64), torch.rand(64) * 1e-4 + 0.1, None, weights
+    )
+
+
+def test_a_slightly_wrong_value_of_a_steep_loss_is_caught(monkeypatch):
+    total = blocked.total
+    monkeypatch.setattr(blocked, "total", lambda terms: total(terms) * 1.001)
+    with pytest.raises(AssertionError, match="value is"):
+        assert_matches_reference(fusedloss.BarronLoss(20.0), torch.randn(64) * 10, torch.randn(64))

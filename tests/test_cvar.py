@@ -76,6 +76,7 @@ def test_the_cuda_library_through_autograd(data, n):
         ([1, 2, 9], {"k": 99, "mask": [1, 1, 0], "reduction": "sum"}, 3, [1, 1, 0]),
         ([1, -math.nan, 9], {"k": 1, "mask": [1, 1, 0]}, math.nan, [math.nan, math.nan, 0]),
         ([1, math.nan], {"alpha": 0.5, "mask": [0, 0]}, 0, [0, 0]),
+        ([1, 3], {"alpha": 1e-40, "tail": "exact"}, 3, [0, 1]),
         ([], {"alpha": 0.5}, 0, []),
         (4, {"alpha": 0.5}, 4, 1),
     ],

@@ -130,3 +130,10 @@ def test_where_the_originals_fail_our_rules_hold():
     y_pred = torch.tensor([math.nan], requires_grad=True)
     nn.functional.l1_loss(y_pred, torch.zeros(1)).backward()
     assert y_pred.grad.isnan()
+
+
+def test_special_loses_nothing_on_the_way_in():
+    one, out = torch.ones(1, dtype=torch.float64), np.empty(2)
+    assert special.huber(one, [0.1]).item() == special.huber(one, np.array([0.1, 9])[::-1])[1] == 0.1**2 / 2
+    assert special.huber(1e-320, 1e300) == pytest.approx(scipy.special.huber(1e-320, 1e300), rel=1e-13, abs=0)
+    assert special.huber(1, [1.0, 2.0], out=(out,)) is out and out.tolist() == [0.5, 1.5]

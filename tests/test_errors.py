@@ -136,6 +136,9 @@ def test_numbers_beyond_float32(backend):
     ("call", "message"),
     [
         (lambda: fusedloss.CauchyLoss(1.0, 1.0), "scale is another name for c, so give only one"),
+        (lambda: fusedloss.CauchyLoss(scale=-1), "scale must be positive and finite, got -1"),
+        (lambda: fusedloss.CauchyLoss(10**400), "c must be positive and finite"),
+        (lambda: functional.l1_loss(X, X, normalize=10**400), "normalize must be 0 or of a size within"),
         (lambda: fusedloss.CauchyLoss().rho(X.long()), "r must have dtype"),
         (lambda: fusedloss.CauchyLoss().psi([1.0]), "r must be a tensor"),
         (lambda: fusedloss.CauchyLoss(reduction="sum")(X, X, normalize=3), "normalize=3 needs reduction='mean'"),

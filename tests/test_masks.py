@@ -94,3 +94,24 @@ def test_a_bad_entry_in_a_tensor_parameter_gives_nan_there(family, bad, backend)
     value.sum().backward()
     assert [x.isnan().tolist() for x in (value, y_pred.grad, parameter.grad)] == [[False, True]] * 3
     assert loss(family, y_pred, torch.zeros(2), *others, torch.tensor(bad), backend=backend).isnan()
+
+
+def test_a_bool_mask_whose_bytes_are_not_1(backend):
+    mask = torch.tensor([255, 0, 2, 1], dtype=torch.uint8).view(torch.bool)
+    assert loss("l1", torch.zeros(4), torch.tensor([1.0, 9, 3, 5]), mask=mask, backend=backend) == 3
+
+
+@pytest.mark.parametrize("dim", [None, 1])
+@pytest.mark.parametrize("size", [1e-35, 2.0**-130])
+def test_tiny_weights_under_a_large_upstream_gradient(size, dim, backend):
+    y_pred, weights = torch.zeros(2, 2, requires_grad=True), torch.full((2, 2), size)
+    value = loss("mse", y_pred, torch.ones(2, 2), weights=weights, dim=dim, backend=backend)
+    (value.mean() * 65536).backward()
+    torch.testing.assert_close(y_pred.grad, torch.full((2, 2), -32768.0))
+
+
+def test_a_learned_denominator_of_0(backend):
+    y_pred, count = torch.tensor([math.nan, 1], requires_grad=True), torch.tensor(0.0, requires_grad=True)
+    value = loss("mse", y_pred, torch.zeros(2), normalize=count, backend=backend)
+    value.backward()
+    assert (value.item(), y_pred.grad.tolist(), count.grad.item()) == (0, [0, 0], 0)

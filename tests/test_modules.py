@@ -120,3 +120,9 @@ def test_threads_may_share_a_module(name):
     with ThreadPoolExecutor(6) as pool:
         found = list(pool.map(gradient, range(300)))
     assert all(torch.equal(x, gradient(i)) for i, x in enumerate(found))
+
+
+def test_a_stored_tensor_parameter_loads_into_a_module_built_with_a_number():
+    fresh = torch.nn.Sequential(fusedloss.WeightedHuberLoss())
+    fresh.load_state_dict(torch.nn.Sequential(fusedloss.WeightedHuberLoss(delta=torch.tensor(0.5))).state_dict())
+    assert fresh[0].delta == 0.5

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from . import probes
+from .elementary import widest
 from .families import Family
 
 
@@ -55,6 +56,12 @@ def _parts(
     return part
 
 
+def _summed(gradient: Tensor, like: Tensor) -> Tensor:
+    if gradient.shape == like.shape:
+        return gradient
+    return gradient.to(widest(like.device)).sum_to_size(like.shape).to(like.dtype)
+
+
 def _tensors(inputs: tuple[Any, ...]) -> list[Tensor | None]:
     return [x if isinstance(x, Tensor) else None for x in inputs[1:]]
 
@@ -85,7 +92,7 @@ class _Reverse(torch.autograd.Function):
         keep, alive, spare, *slots = _restored(ctx)
         part = _parts(ctx.rule, keep, alive, spare, [x for x in slots if x is not None])
         gradients = [
-            part(1 + i, upstream).sum_to_size(x.shape) if ctx.needs_input_grad[4 + i] and upstream is not None else None
+            _summed(part(1 + i, upstream), x) if ctx.needs_input_grad[4 + i] and upstream is not None else None
             for i, x in enumerate(slots)
         ]
         return None, None, None, None, *gradients

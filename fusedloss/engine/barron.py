@@ -72,11 +72,13 @@ def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
     def limit(finite: Tensor, at_infinity: Callable[[], Value]) -> Tensor:
         return finite if tame else torch.where(infinite, at_infinity(), finite)
 
-    decayed: list[Tensor] = []
+    decayed: list[tuple[Tensor, Tensor]] = []
 
-    def decay() -> Tensor:
+    def decay() -> tuple[Tensor, Tensor]:
+        """√h and xh. h itself can underflow where xh does not."""
         if not decayed:
-            decayed.append((bounded * (side * (LOG2E / 2))).exp2())
+            root_h = (bounded * (side * (LOG2E / 4))).exp2()
+            decayed.append((root_h, x * root_h * root_h))
         return decayed[0]
 
     def rho() -> Tensor:
@@ -87,20 +89,22 @@ def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
         return limit(value, lambda: select(r, alpha < 0, b / at_least(-alpha, 1e-37), math.inf))
 
     def psi() -> Tensor:
-        h = decay()
+        root_h, xh = decay()
         return limit(
-            (x * h) * (h / scale),
+            xh * root_h * (root_h / scale),
             lambda: unbounded.detach().sign() * select(r, alpha < 1, 0.0, select(r, alpha == 1, 1 / scale, math.inf)),
         )
 
     def d_scale() -> Tensor:
-        xh = x * decay()
+        xh = decay()[1]
         return limit(
             xh * (xh / -scale), lambda: select(r, alpha < 0, 0.0, select(r, alpha == 0, -2 / scale, -math.inf))
         )
 
     def d_alpha() -> Tensor:
-        slope = _alpha_slope(alpha, b, side, log, bounded, (bounded * (ratio * (LOG2E / 2))).exp2(), decay())
+        slope = _alpha_slope(
+            alpha, b, side, log, bounded, (bounded * (ratio * (LOG2E / 2))).exp2(), decay()[0].square()
+        )
         if not known_never(quadratic):
             slope = torch.where((x.abs() > 0) & quadratic, math.inf, slope)
         return limit(slope, lambda: select(r, alpha < 0, 2 / at_most(alpha, -1e-19) ** 2, math.inf))

@@ -28,7 +28,7 @@ from . import blocks, reference
 from .elementary import thread
 from .families import Family
 from .hints import HostHint, same
-from .terms import Terms, total
+from .terms import Terms, sum_to, total
 
 
 def is_one_block(shape: Shape, dtype: torch.dtype) -> bool:
@@ -85,7 +85,7 @@ class Sweep:
         for slot, extent in self.reshaped:
             values[slot] = values[slot].view(extent)
         if values[CUT] is not None:
-            values[CUT] = values[CUT].tolist()[:3]
+            values[CUT] = reference.read_cut(values[CUT].tolist())
 
         results: list[Any] = [None] * len(job.outputs)
         views = results.copy()
@@ -158,9 +158,8 @@ class Sweep:
     def _sum(self, i: int, terms: Tensor) -> Any:
         if self.is_total[i]:
             return total(terms)
-        shape = [1 if kept == 1 else size for kept, size in zip(self.job.outputs[i].extent, terms.shape, strict=True)]
-        sums = terms.sum_to_size(shape)
-        return sums if math.isfinite(sums.sum().item()) else terms.double().sum_to_size(shape)
+        sums = sum_to(terms, self.job.outputs[i].extent)
+        return sums if math.isfinite(sums.sum().item()) else sum_to(terms.double(), self.job.outputs[i].extent)
 
     def _finish(self, results: list[Any], denominator: Any) -> None:
         """Divide the loss by its denominator, and give each sum its shape and dtype."""

@@ -1,6 +1,5 @@
 """Route each call: to the kernels, to the blocked CPU engine, or to the reference."""
 
-import ctypes
 import functools
 import math
 from typing import Any, NamedTuple
@@ -137,10 +136,7 @@ def _route(family: Family, inputs: Inputs, reduction: str, dim: Any, backend: st
     return route
 
 
-@functools.lru_cache(maxsize=256)
-def _rounded(parameter: Parameter, value: Any, dtype: torch.dtype) -> float:
-    number = parameter.check(value, dtype)
-    return number if dtype == torch.float64 else ctypes.c_float(number).value
+_rounded = functools.lru_cache(maxsize=256)(Parameter.check)
 
 
 def _fill_numbers(route: Route, inputs: list[Any]) -> None:
@@ -173,9 +169,10 @@ def loss(
     _fill_numbers(route, inputs)
     denominator = inputs[DENOMINATOR]
     if DENOMINATOR in plan.needs:
-        inputs[DENOMINATOR] = "weights"
-        total = loss(family, inputs, "sum", dim, backend, hint)
-        return reference.divide(total, denominator.to(total.dtype))
+        # The sweeps take the denominator as fixed. A factor of exactly 1 carries its gradient.
+        inputs[DENOMINATOR] = denominator.detach()
+        denominator = denominator.to(route.problem.dtype)
+        return loss(family, inputs, reduction, dim, backend, hint) * reference.divide(denominator.detach(), denominator)
     if type(denominator) is float and denominator == 0:
         # The kernels test only a tensor for being 0.
         inputs[DENOMINATOR] = inputs[TARGET].new_zeros(())

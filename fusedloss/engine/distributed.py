@@ -7,12 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import selection
-from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, PRED, WEIGHTS
+from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, WEIGHTS
 from . import dispatch, probes, reference
 from .analytic import detached
 from .families import UNIT, Family
 from .hints import Hint
-from .problem import check_divisor, describe
+from .problem import describe
 
 
 class _Joined(torch.autograd.Function):
@@ -59,10 +59,9 @@ def loss(family: Family, inputs: list[Any], reduction: str, group: Any, backend:
     _refuse_transforms()
     problem = describe(family, inputs, reduction, None, backend)
     # The local sum is divided by a power of two and multiplied again in float64, so that it cannot overflow between.
-    shrink = 2 ** problem.slice_size.bit_length()
-    given, inputs[DENOMINATOR] = inputs[DENOMINATOR], shrink
-    if problem.normalize == "given" and not isinstance(given, Tensor):
-        given = inputs[PRED].new_full((), check_divisor(given, problem.dtype), dtype=torch.float64)
+    shrink = 1
+    if problem.normalize != "given":
+        inputs[DENOMINATOR] = shrink = 2 ** problem.slice_size.bit_length()
     total = dispatch.loss(family, inputs.copy(), "mean", None, backend, hint).double() * shrink
     inputs[DENOMINATOR] = "weights"
     if problem.normalize in ("weights", "valid"):
@@ -73,8 +72,8 @@ def loss(family: Family, inputs: list[Any], reduction: str, group: Any, backend:
     joined = share.detach().clone()
     dist.all_reduce(joined, group=group)
     total, count = _Joined.apply(share, joined, dist.get_world_size(group))
-    if problem.normalize is not None:
-        total = reference.divide(total, given if problem.normalize == "given" else count)
+    if problem.normalize not in (None, "given"):
+        total = reference.divide(total, count)
     return total.to(problem.dtype, copy=True)
 
 

@@ -25,6 +25,8 @@ FAR = 1e15
 
 class _Thread(threading.local):
     in_block = False
+    # `fusedloss.testing` sets this, so that a float64 reference rounds numeric parameters as the checked call does.
+    number_dtype: torch.dtype | None = None
 
 
 thread = _Thread()

@@ -1,7 +1,9 @@
 """The families: each one's formula, and the names and valid values of its parameters."""
 
+import ctypes
 import math
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +26,7 @@ class Parameter:
         return self.limits(torch.finfo(dtype))
 
     def check(self, value: object, dtype: torch.dtype = torch.float64) -> float:
-        """A valid number as a float that `dtype` can hold."""
+        """A valid number, rounded to `dtype`."""
         number = real(self.name, value)
         low, high = self.bounds(torch.float64)
         if not low <= number <= high:
@@ -39,7 +41,7 @@ class Parameter:
                 f"{self.name} must be within [{low:.3g}, {high:.3g}] for {dtype} arithmetic, got {value!r}; "
                 "use float64 inputs for a wider range"
             )
-        return number
+        return number if dtype == torch.float64 or torch.compiler.is_compiling() else ctypes.c_float(number).value
 
 
 def is_real(value: object) -> bool:
@@ -49,6 +51,8 @@ def is_real(value: object) -> bool:
 def real(name: str, value: Any) -> float:
     if not is_real(value):
         raise TypeError(f"{name} must be a real number or a tensor, got {type(value).__name__}")
+    if isinstance(value, int) and not torch.compiler.is_compiling() and abs(value) > sys.float_info.max:
+        return math.inf if value > 0 else -math.inf
     return float(value)
 
 
@@ -60,7 +64,7 @@ def _level(name: str) -> Parameter:
     return Parameter(name, "between 0 and 1, both excluded", lambda info: (info.tiny, 1 - info.eps / 2))
 
 
-_THRESHOLD = Parameter("delta", "positive (inf is allowed)", lambda info: (info.tiny, math.inf))
+_THRESHOLD = Parameter("delta", "positive (inf is allowed)", lambda info: (info.tiny * info.eps, math.inf))
 _BETA = Parameter("beta", "finite and at least 0", lambda info: (0.0, info.max))
 _ALPHA = Parameter("alpha", "finite or -inf", lambda info: (-math.inf, info.max))
 _OFFSET = Parameter("offset", "a number", lambda info: (-math.inf, math.inf))

@@ -37,15 +37,21 @@ def l1(r: Tensor) -> Curve:
     return r.abs, lambda: sign(r)
 
 
-def huber(r: Tensor, delta: Value) -> Curve:
-    """r²/2 up to δ, then δ(|r| - δ/2)."""
+def _huber_factors(r: Tensor, delta: Value) -> Curve:
+    """Huber's ρ / ψ, then ψ and ∂ρ/∂δ."""
     psi = clip(r, delta)
 
-    def rho() -> Tensor:
+    def reach() -> Tensor:
         finite = psi if known_below(delta, largest(r)) else psi.clamp(-largest(r), largest(r))
-        return psi * torch.add(r, finite, alpha=-0.5)
+        return torch.add(r, finite, alpha=-0.5)
 
-    return rho, lambda: psi, lambda: torch.where(r.abs() <= delta, 0, r.abs() - delta)
+    return reach, lambda: psi, lambda: torch.where(r.abs() <= delta, 0, r.abs() - delta)
+
+
+def huber(r: Tensor, delta: Value) -> Curve:
+    """r²/2 up to δ, then δ(|r| - δ/2)."""
+    reach, psi, d_delta = _huber_factors(r, delta)
+    return lambda: psi() * reach(), psi, d_delta
 
 
 def smooth_l1(r: Tensor, beta: Value) -> Curve:
@@ -166,9 +172,10 @@ def expectile(r: Tensor, level: Value) -> Curve:
 
 def quantile_huber(r: Tensor, level: Value, delta: Value) -> Curve:
     """|q - [r < 0]| times Huber's loss."""
-    rho, psi, d_delta = huber(r, delta)
+    reach, psi, d_delta = _huber_factors(r, delta)
     tilt = _tilt(r, level)
-    return lambda: tilt * rho(), lambda: tilt * psi(), lambda: r.sign() * rho(), lambda: tilt * d_delta()
+    tilted = tilt * psi()
+    return lambda: tilted * reach(), lambda: tilted, lambda: psi().abs() * reach(), lambda: tilt * d_delta()
 
 
 def identity(r: Tensor) -> Curve:

@@ -147,11 +147,11 @@ def autocasts(tensor: Tensor) -> bool:
 
 def check_divisor(value: Any, dtype: torch.dtype) -> float:
     """A numeric `normalize` as a float that `dtype` can hold."""
-    if checks.is_integer(value):
+    if torch.compiler.is_compiling() and checks.is_integer(value):
         # It may be a symbolic size, which a comparison or `float` would pin to one value.
-        return value if torch.compiler.is_compiling() else float(value)
+        return value
     checks.normalizer(value)
-    number, info = float(value), torch.finfo(dtype)
+    number, info = real("normalize", value), torch.finfo(dtype)
     if number != 0 and not info.tiny <= abs(number) <= info.max:
         raise ValueError(f"normalize must be 0 or of a size within [{info.tiny:.3g}, {info.max:.3g}], got {value!r}")
     return number

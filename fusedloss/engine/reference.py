@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, PRED, TARGET, WEIGHTS
 from . import analytic, probes
 from .analytic import both
-from .elementary import Curve, Value, indicator, multiply_add, widest
+from .elementary import Curve, Value, at_most, indicator, multiply_add, thread, widest
 from .families import Family
 from .problem import Inputs, Problem, check_divisor
 
@@ -21,6 +21,13 @@ def _aligned(problem: Problem, inputs: Inputs, slot: int) -> Any:
         return None
     tensor = inputs[slot] if inputs[slot].dim() == len(extent) else inputs[slot].reshape(extent)
     return tensor.to(torch.bool if slot == MASK else problem.dtype)
+
+
+def _broadcast(problem: Problem, x: Tensor) -> Tensor:
+    """`x`, such that the sum in its gradient is taken in float64. torch's float32 sum over several axes can drift."""
+    if x.shape == problem.shape or not (x.requires_grad or probes.is_transformed()):
+        return x
+    return x.to(widest(x.device)).expand(problem.shape).to(x.dtype)
 
 
 def _sum(problem: Problem, terms: Tensor) -> Tensor:
@@ -38,9 +45,13 @@ def divide(total: Tensor, denominator: Tensor) -> Tensor:
     return torch.where(empty, 0, total / torch.where(empty, 1, denominator))
 
 
+def _number_dtype(problem: Problem) -> torch.dtype:
+    return problem.dtype if torch.compiler.is_compiling() else thread.number_dtype or problem.dtype
+
+
 def _parameters(problem: Problem, inputs: Inputs) -> list[Value]:
     return [
-        parameter.check(inputs[slot], problem.dtype)
+        parameter.check(inputs[slot], _number_dtype(problem))
         if problem.extents[slot] is None
         else _aligned(problem, inputs, slot)
         for slot, parameter in zip(PARAMETERS, problem.family.parameters, strict=False)
@@ -55,7 +66,7 @@ def psi(problem: Problem, inputs: Inputs) -> Tensor:
 def loss(problem: Problem, inputs: Inputs) -> Tensor:
     y_pred, r, mask, weights = (_aligned(problem, inputs, slot) for slot in (PRED, TARGET, MASK, WEIGHTS))
     if y_pred is not None:
-        r = r - y_pred
+        r = _broadcast(problem, r) - _broadcast(problem, y_pred)
     parameters = _parameters(problem, inputs)
 
     keep, spare = mask, None
@@ -81,7 +92,8 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
 
     terms = analytic.rho(problem.family, r, parameters, keep, alive, spare, problem.ranked)
     if weights is not None:
-        terms = weights * terms
+        # In float32, backward could overflow between dividing by tiny weights and multiplying by them.
+        terms = weights.to(widest(r.device)) * terms
     if problem.axes is None:
         return terms.to(problem.result_dtype)
     total = _sum(problem, terms)
@@ -92,6 +104,11 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     return total.reshape(problem.result_shape).to(problem.result_dtype, copy=True)
 
 
+def read_cut(cut: Any) -> tuple[Any, Any, Any]:
+    """The threshold and the two shares. A tail of less than one item has none above it, however large that share."""
+    return cut[0], at_most(cut[1], 1.0), cut[2]
+
+
 def shares(ranked: Tensor, threshold: Value, above: Value, at: Value) -> Tensor:
     """Each item's weight in the tail."""
     return multiply_add(indicator(torch.eq, ranked, threshold), at, indicator(torch.gt, ranked, threshold) * above)
@@ -99,8 +116,7 @@ def shares(ranked: Tensor, threshold: Value, above: Value, at: Value) -> Tensor:
 
 def tail_sum(items: Tensor, ranked: Tensor, cut: Tensor) -> Tensor:
     """The differentiable `items`, weighted by the shares of their `ranked` values."""
-    cut = cut.to(ranked.dtype)
-    share = shares(ranked, cut[0], cut[1], cut[2])
+    share = shares(ranked, *read_cut(cut.to(ranked.dtype)))
     return (torch.where(share != 0, items.to(share.dtype), 0) * share).sum()
 
 

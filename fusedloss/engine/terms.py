@@ -21,6 +21,7 @@ from ..kernels.job import (
     UPSTREAM,
     WEIGHTS,
     Job,
+    Shape,
 )
 from . import reference
 from .elementary import as_tensor, indicator
@@ -36,6 +37,11 @@ def _gate(x: Tensor, flags: Tensor) -> Tensor:
     return (x.view(flags.dtype) * flags).view(x.dtype)
 
 
+def _dense(x: Tensor) -> Tensor:
+    """torch sums accurately along one stride. Across gaps or broadcast axes it adds one term after another."""
+    return x if x.is_contiguous() else x.clone()
+
+
 class Terms:
     """Evaluates a job's outputs on a block, whose operands are in the arithmetic dtype or are numbers."""
 
@@ -45,11 +51,10 @@ class Terms:
         self.quantities = [output.quantity for output in job.outputs]
         self.parameters = slice(PARAMETERS.start, PARAMETERS.start + len(job.domains))
         self.screens = any(extent is not None for extent in job.extents[self.parameters])
+        self.differentiates = min(self.quantities) < LOSS
         self.predicts = [job.predicts and not output.summed for output in job.outputs]
         # With no denominator of its own, a job that has a count and gradients is one block, and divides by that count.
-        self.counts_first = (
-            COUNT in self.quantities and job.extents[DENOMINATOR] is None and min(self.quantities) < LOSS
-        )
+        self.counts_first = COUNT in self.quantities and job.extents[DENOMINATOR] is None and self.differentiates
         bare = job.extents[PRED] == job.extents[TARGET] and not any(job.extents[i] is not None for i in (MASK, WEIGHTS))
         simple = all(o.quantity == LOSS or (o.quantity == PRED and o.dtype == job.dtype) for o in job.outputs)
         self.operator = OPERATORS.get(job.formula) if bare and simple and job.extents[ITEMS] is None else None
@@ -73,8 +78,8 @@ class Terms:
         return outs
 
     def _flags(self, x: Tensor) -> Tensor:
-        """1 where `x` is not 0, for `_gate`."""
-        return (x.view(torch.uint8) if x.dtype == torch.bool else indicator(torch.ne, x, 0)).to(self.bits)
+        """1 where `x` is not 0, for `_gate`. A bool's byte need not be 1: PIL's images store 255."""
+        return (x.view(torch.uint8).clamp(max=1) if x.dtype == torch.bool else indicator(torch.ne, x, 0)).to(self.bits)
 
     def _from_formula(self, block: list[Any], wanted: Sequence[int], predicted: float, outs: list[Any]) -> list[Any]:
         job = self.job
@@ -85,7 +90,7 @@ class Terms:
         if mask is not None:
             weight = unmasked.to(job.dtype) if weights is None else _gate(weights, unmasked)
         if r is None:
-            outs[0] = weight
+            outs[0] = _dense(weight)
             return outs
         if y_pred is not None:
             r = r - y_pred
@@ -94,11 +99,15 @@ class Terms:
             r, parameters = self.family.screen(r, parameters)
         if COUNT in self.quantities:
             count = weight if job.counts_weights or weights is None else unmasked.to(job.dtype)
-            outs[self.quantities.index(COUNT)] = count = count if count.shape == r.shape else count.expand_as(r)
+            outs[self.quantities.index(COUNT)] = count = _dense(count if count.shape == r.shape else count.expand_as(r))
             if self.counts_first:
                 denominator = total(count)
 
-        factor, live = self._factor(block, r, denominator)
+        portion = weight
+        if weights is not None and WEIGHTS not in self.quantities and self.differentiates and _may_be_tiny(denominator):
+            # With tiny weights, upstream / denominator can overflow where weight / denominator cannot.
+            portion = weight / denominator
+        factor, live = self._factor(block, r, denominator, portion is weight)
         kept = unmasked if weights is None else self._flags(weight)
         if live is not None:
             kept = live if kept is None else kept * live
@@ -122,8 +131,8 @@ class Terms:
             else:
                 sign = (predicted if self.predicts[i] else 1.0) * (-1 if quantity == PRED else 1)
                 gain = factor if sign == 1 else _in_range(r, factor * sign)
-                bounded = type(gain) is float and math.isfinite(gain)
-                gain = gain if weight is None else weight * gain
+                bounded = type(gain) is float and math.isfinite(gain) and live is None
+                gain = gain if weight is None else portion * gain
                 if kept is not None and not bounded and isinstance(gain, Tensor):
                     gain = _gate(gain, kept)
                 term = curve[1 if quantity <= TARGET else 2 + quantity - PARAMETERS.start]()
@@ -135,14 +144,14 @@ class Terms:
                 outs[i] = term if outs[i] is None else outs[i].copy_(term)
         return outs
 
-    def _factor(self, block: list[Any], r: Tensor, denominator: Any) -> tuple[Any, Any]:
+    def _factor(self, block: list[Any], r: Tensor, denominator: Any, divides: bool) -> tuple[Any, Any]:
         """What multiplies every gradient, and flags for the elements that have one, or None for all."""
         factor = 1.0 if block[UPSTREAM] is None else block[UPSTREAM]
         live = None
         if isinstance(denominator, Tensor) or denominator == 0:
             denominator = as_tensor(r, denominator)
             live = self._flags(denominator)
-        if denominator is not None:
+        if denominator is not None and divides:
             factor = _in_range(r, factor / denominator)
         if block[ITEMS] is None:
             return factor, live
@@ -162,6 +171,10 @@ class Terms:
         return [term if outs[0] is None else outs[0].copy_(term)]
 
 
+def _may_be_tiny(denominator: Any) -> bool:
+    return denominator is not None and (isinstance(denominator, Tensor) or abs(denominator) < 1e-10)
+
+
 def _in_range(like: Tensor, x: Any) -> Any:
     """A number too large for the dtype of `like` as the infinity that it would round to."""
     return x * math.inf if type(x) is float and abs(x) > _LARGEST and like.dtype == torch.float32 else x
@@ -171,3 +184,11 @@ def total(terms: Tensor) -> float:
     """The sum of a block. Finite terms can overflow a float32 sum, so that case is summed again in float64."""
     result = terms.sum().item()
     return result if math.isfinite(result) else terms.sum(dtype=torch.float64).item()
+
+
+def sum_to(terms: Tensor, extent: Shape) -> Tensor:
+    """Sum over the axes where `extent` is 1. One axis at a time is what keeps torch's sums accurate."""
+    axes = [axis for axis, size in enumerate(terms.shape) if extent[axis] == 1 and size > 1]
+    for axis in sorted(axes, key=terms.size, reverse=True):
+        terms = terms.sum(axis, keepdim=True)
+    return terms

@@ -62,6 +62,13 @@ class Loss(nn.Module):
     def _loses_precision(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         return dtype.itemsize < min(tensor.element_size(), 4)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # A parameter that was stored as a tensor loads into a module that was built with a number.
+        for name in self.attribute_checks:
+            if prefix + name in state_dict and not isinstance(getattr(self, name), Tensor):
+                setattr(self, name, state_dict[prefix + name].detach().clone())
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # A process group cannot be copied, so copies share it.
         memo[id(self.group)] = self.group

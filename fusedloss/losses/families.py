@@ -1,10 +1,11 @@
 """One module for each family. `fusedloss.functional` describes the arguments."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..engine import families
 from ..engine.types import Dim, Group, Normalize, Value
-from .base import FamilyLoss
+from .base import FamilyLoss, check_parameter
 
 
 class WeightedMSELoss(FamilyLoss):
@@ -144,14 +145,19 @@ class CauchyLoss(FamilyLoss):
         super().__init__(reduction, dim, normalize, group, backend)
         if c is not None and scale is not None:
             raise ValueError(f"scale is another name for c, so give only one, got c={c!r} and scale={scale!r}")
-        self.c = c if c is not None else scale if scale is not None else 1.0
+        if scale is None:
+            self.c = 1.0 if c is None else c
+        else:
+            self.__setattr__("scale", scale)
 
     @property
     def scale(self) -> Value:
         return self.c
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__("c" if name == "scale" else name, value)
+        if name == "scale":
+            name, value = "c", check_parameter(replace(self.family.parameters[0], name="scale"), value)
+        super().__setattr__(name, value)
 
 
 class TukeyBiweightLoss(FamilyLoss):

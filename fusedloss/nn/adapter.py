@@ -33,6 +33,7 @@ def loss(
     *parameters: float,
 ) -> Tensor:
     checks.tensor("input", input)
+    reduction = "mean" if reduction == "elementwise_mean" else reduction
     checks.tensor("target", target)
     shape = input.shape
     dtype = torch.promote_types(input.dtype, target.dtype)
