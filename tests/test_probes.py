@@ -41,6 +41,15 @@ def test_transform_depth():
     assert seen_under(lambda f: torch.func.vmap(torch.func.grad(f))(X), lambda _: probes.transform_depth()) == 2
 
 
+def test_is_recorded():
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x * probes.is_recorded()
+
+    assert not Probe()(X).any() and not torch.compile(Probe(), backend="eager", fullgraph=True)(X).any()
+    assert all(torch.export.export(Probe(), (X,), strict=strict).module()(X).all() for strict in (False, True))
+
+
 def test_is_plain():
     assert probes.is_plain(X) and probes.is_plain(torch.nn.Parameter(X))
     assert not probes.is_plain(torch.complex(X, X).conj().imag)

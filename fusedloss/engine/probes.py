@@ -12,19 +12,32 @@ _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
+def _constant(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing the compiler: it calls the function as it traces."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def is_transformed() -> bool:
     """Whether `torch.func` or forward AD is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+@_constant
 def transform_depth() -> int:
     """How many `torch.func` transforms are nested here, which bounds the order of the derivative they take."""
     return torch._C._functorch.get_dynamic_layer_stack_depth()
 
 
+@_constant
+def _is_exporting() -> bool:
+    # Traced directly, torch 2.11 takes this to be true under torch.compile too.
+    return torch.compiler.is_exporting()
+
+
 def is_recorded() -> bool:
     """Whether the operations are being recorded for autograd to differentiate later, one by one."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return _is_exporting() or torch.jit.is_tracing()
 
 
 def is_eager() -> bool:
