@@ -62,6 +62,7 @@ def assert_matches_reference(
         raise AssertionError("\n".join(["The loss does not match the reference.", *map(str, failed)]))
 
 
+@torch.inference_mode(False)
 def deviations(
     loss: Callable[..., Tensor],
     y_pred: Tensor,
@@ -73,7 +74,8 @@ def deviations(
 ) -> list[Deviation]:
     """The worst error in the value of `loss(y_pred, target, *args, **kwargs)`, and in each of its gradients.
 
-    `loss` is a module or function of this package, or a callable built from them. The gradients, under `upstream`,
+    `loss` is any module or function of this package that takes `y_pred` and `target`, or a callable built from any
+    of them, such as `lambda y_pred, target: cvar(y_pred - target, 0.1)`. The gradients, under `upstream`,
     are those of `y_pred`, of each other argument that requires one, and of a module's parameters. No `.grad` changes.
 
     An error is relative to the reference's size plus its sensitivity to the residuals, so that a result near a zero
@@ -84,6 +86,10 @@ def deviations(
     """
     checks.tensor("y_pred", y_pred, floating=True)
     checks.tensor("target", target)
+    if getattr(loss, "group", None) is not None or kwargs.get("group") is not None:
+        raise ValueError("the check runs on one process, got a loss with a group; check it with group=None")
+    y_pred, target = _ordinary(y_pred), _ordinary(target)
+    args, kwargs = tuple(map(_ordinary, args)), {name: _ordinary(x) for name, x in kwargs.items()}
     declared = list(inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters)[2:]
     names = declared if len(declared) >= len(args) else [f"argument {3 + i}" for i in range(len(args))]
     given = {"y_pred": y_pred, "target": target, **dict(zip(names, args, strict=False)), **kwargs}
@@ -143,6 +149,11 @@ def deviations(
         allowed = max(TOLERANCES[actual.dtype], least) if tolerance is None else tolerance
         found.append(_worst(name, actual, expected, size, allowed))
     return found
+
+
+def _ordinary(x: Any) -> Any:
+    """Autograd cannot use a tensor that was made in inference mode."""
+    return x.clone() if isinstance(x, Tensor) and x.is_inference() else x
 
 
 def _leaf(x: Any, widen: bool, differentiate: bool) -> Any:

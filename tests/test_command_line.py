@@ -102,3 +102,9 @@ def test_a_slightly_wrong_value_of_a_steep_loss_is_caught(monkeypatch):
     monkeypatch.setattr(blocked, "total", lambda terms: total(terms) * 1.001)
     with pytest.raises(AssertionError, match="value is"):
         assert_matches_reference(fusedloss.BarronLoss(20.0), torch.randn(64) * 10, torch.randn(64))
+
+
+def test_checking_in_inference_mode():
+    loss = fusedloss.CauchyLoss()
+    with torch.inference_mode():
+        assert all(found.passed for found in deviations(loss, *torch.randn(3, 8)))

@@ -123,10 +123,26 @@ def test_an_exported_second_derivative():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(*x), torch.jit.trace], ids=["make_fx", "jit.trace"])
-def test_tracers_bake_in_no_values(trace):
+@pytest.mark.parametrize("tracer", ["make_fx", "jit"])
+def test_tracers_bake_in_no_values(tracer):
+    trace = (lambda f, x: make_fx(f)(*x)) if tracer == "make_fx" else getattr(torch.jit, "trace", None)
+    if trace is None:
+        pytest.skip("this torch has no jit.trace")
+
     def loss(*inputs):
         return functional.cauchy_loss(inputs[0], inputs[1], 2.0, *inputs[2:])
 
     traced, inputs = trace(loss, batch(5)), batch(5)
     torch.testing.assert_close(traced(*inputs), loss(*inputs))
+
+
+@pytest.mark.parametrize("loss", [fusedloss.nn.HuberLoss(), fusedloss.CauchyLoss()], ids=["nn", "family"])
+def test_sizes_that_depend_on_the_data(loss):
+    class Selected(torch.nn.Module):
+        def forward(self, y_pred, target):
+            rows = (target > 0).nonzero()[:, 0]
+            return loss(y_pred[rows], target[rows])
+
+    exported = torch.export.export(Selected(), (torch.randn(9), torch.randn(9))).module()
+    for inputs in ((torch.randn(9), torch.randn(9)), (torch.randn(9), -torch.ones(9))):
+        torch.testing.assert_close(exported(*inputs), Selected()(*inputs), equal_nan=True)

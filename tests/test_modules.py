@@ -126,3 +126,26 @@ def test_a_stored_tensor_parameter_loads_into_a_module_built_with_a_number():
     fresh = torch.nn.Sequential(fusedloss.WeightedHuberLoss())
     fresh.load_state_dict(torch.nn.Sequential(fusedloss.WeightedHuberLoss(delta=torch.tensor(0.5))).state_dict())
     assert fresh[0].delta == 0.5
+
+
+def test_setting_a_buffer_keeps_an_averaged_copy_in_step():
+    original = fusedloss.QuantileHuberLoss(torch.tensor(0.9), torch.tensor(2.0))
+    averaged = torch.optim.swa_utils.AveragedModel(original)
+    original.quantile = torch.tensor(0.75)
+    averaged.update_parameters(original)
+    assert (averaged.module.quantile, averaged.module.delta) == (0.75, 2)
+
+
+def test_a_parametrized_scale():
+    class Doubled(torch.nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+        def right_inverse(self, x):
+            return x / 2
+
+    cauchy = fusedloss.CauchyLoss(scale=torch.nn.Parameter(torch.tensor(1.0)))
+    torch.nn.utils.parametrize.register_parametrization(cauchy, "c", Doubled())
+    cauchy.c = torch.tensor(3.0)
+    assert [p.item() for p in cauchy.parameters()] == [1.5]
+    torch.testing.assert_close(cauchy(torch.zeros(1), torch.full((1,), 3.0)), torch.tensor(2.0).log())

@@ -25,7 +25,8 @@ def test_is_eager():
     assert probes.is_eager()
     assert not seen_under(lambda f: torch.func.grad(f)(X), eager)
     assert not seen_under(lambda f: make_fx(f)(X), eager)
-    assert not seen_under(lambda f: torch.jit.trace(f, X, check_trace=False), eager)
+    if hasattr(torch.jit, "trace"):
+        assert not seen_under(lambda f: torch.jit.trace(f, X, check_trace=False), eager)
     assert not seen_under(lambda f: torch.compile(f, backend="eager", fullgraph=True)(X), eager)
     for context, expected in (
         (forward_ad.dual_level(), False),
@@ -64,7 +65,9 @@ def test_is_plain():
 def test_has_saved_tensor_hooks():
     assert not probes.has_saved_tensor_hooks()
     with torch.autograd.graph.save_on_cpu():
-        assert probes.has_saved_tensor_hooks()
+        assert probes.has_saved_tensor_hooks() and not probes.may_cache_operations()
+        with FlopCounterMode(display=False):
+            assert probes.may_cache_operations()
 
 
 def test_nested_forward_ad():

@@ -3,10 +3,11 @@
 import copy
 import gc
 import random
+from functools import partial
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fusedloss
 from bench import offline
@@ -57,7 +58,7 @@ def test_autocast_widens_an_elementwise_loss(backend, device):
         assert mse(y_pred, y_pred * 0).tolist() == [90_000, 90_000]
 
 
-@pytest.mark.parametrize("style", ["accumulation", "reentrant", "non-reentrant", "offloading"])
+@pytest.mark.parametrize("style", ["accumulation", "reentrant", "non-reentrant", "selective", "offloading"])
 @pytest.mark.parametrize("name", PAIRS)
 def test_accumulation_and_checkpointing(name, style, engine):
     batches = [(torch.randn(4, 5, requires_grad=True), torch.randn(3, 4).T) for _ in range(4)]
@@ -72,6 +73,14 @@ def test_accumulation_and_checkpointing(name, style, engine):
                 # What comes back need not have the strides of what was saved.
                 with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
                     forward(*batch).backward()
+            elif style == "selective":
+                # Keeping every result is the policy that an in-place operation would upset. The kernels cannot be
+                # held to it here, because the tests fill their buffers with NaN.
+                policy = (
+                    (lambda *_, **__: CheckpointPolicy.MUST_SAVE) if engine == "auto" else [torch.ops.aten.topk.default]
+                )
+                contexts = partial(create_selective_checkpoint_contexts, policy)
+                checkpoint(loss, model(batch[0]), batch[1], use_reentrant=False, context_fn=contexts).sum().backward()
             elif style == "accumulation":
                 forward(*batch).backward()
             else:

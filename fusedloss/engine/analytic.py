@@ -130,8 +130,6 @@ def _expansion(rule: _Rule, keep: Tensor | None, spare: Tensor | None, variables
     Those terms integrate the analytic slopes along the step from each variable's detached value to the variable.
     """
     moving = [i for i, x in enumerate(variables) if isinstance(x, Tensor)][: 1 + len(rule.family.parameters)]
-    if not probes.is_transformed():
-        moving = [i for i in moving if i == 0 or variables[i].requires_grad]
     fixed = detached(variables)
     part = _parts(rule, keep, None, spare, fixed)
     result = rho = part(0, None)

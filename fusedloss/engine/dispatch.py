@@ -65,7 +65,7 @@ def _new_route(problem: Problem, inputs: Inputs, backend: str) -> Route:
     if device.type != "meta" and all(probes.is_plain(x) for x in inputs if isinstance(x, Tensor)):
         if uses_kernels(backend, device):
             engine = _kernel_sweep
-        elif backend == "auto" and device.type == "cpu":
+        elif backend == "auto" and device.type == "cpu" and not probes.may_cache_operations():
             engine = blocked.Sweep
     if engine is None or math.prod(problem.shape) == 0:
         return Route(problem, None, None, (), None)
@@ -114,6 +114,7 @@ def _route(family: Family, inputs: Inputs, reduction: str, dim: Any, backend: st
             alone,
             ranks,
             torch.is_grad_enabled(),
+            probes.may_cache_operations(),
             reduction == "none" and autocasts(inputs[TARGET]),
             *[
                 (x.shape, x.dtype, x.device, x.requires_grad, probes.is_plain(x))

@@ -1,4 +1,4 @@
-"""What torch is doing around a call. Every use of a private torch name is here, pinned by `tests/test_probes.py`."""
+"""What torch is doing around a call. The engine's private torch names are all here, each pinned by a test."""
 
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +57,11 @@ def is_plain(tensor: Tensor) -> bool:
 def has_saved_tensor_hooks() -> bool:
     """Whether saved tensors are being dropped or offloaded, as under activation checkpointing."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def may_cache_operations() -> bool:
+    """Whether selective checkpointing may be keeping operators' results, which must then not be written to."""
+    return torch._C._len_torch_dispatch_stack() > 0 and has_saved_tensor_hooks()
 
 
 def nested_forward_ad() -> Any:

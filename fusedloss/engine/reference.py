@@ -25,7 +25,7 @@ def _aligned(problem: Problem, inputs: Inputs, slot: int) -> Any:
 
 def _broadcast(problem: Problem, x: Tensor) -> Tensor:
     """`x`, such that the sum in its gradient is taken in float64. torch's float32 sum over several axes can drift."""
-    if x.shape == problem.shape or not (x.requires_grad or probes.is_transformed()):
+    if x.shape == problem.shape or not (x.requires_grad or probes.is_transformed() or probes.is_recorded()):
         return x
     return x.to(widest(x.device)).expand(problem.shape).to(x.dtype)
 
@@ -99,8 +99,9 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     total = _sum(problem, terms)
     if denominator is not None:
         total = divide(total, denominator)
-    elif problem.normalize == "numel" and problem.slice_size > 0:
-        total = total / problem.slice_size
+    elif problem.normalize == "numel":
+        # As a tensor, because a tracer cannot branch on a size that depends on the data.
+        total = total / total.new_full((), problem.slice_size).clamp(min=1)
     return total.reshape(problem.result_shape).to(problem.result_dtype, copy=True)
 
 

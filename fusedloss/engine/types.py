@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .elementary import Value
-
+Value: TypeAlias = Tensor | float | np.floating | np.integer
 Dim: TypeAlias = int | Sequence[int] | None
-Normalize: TypeAlias = str | float | Tensor
+Normalize: TypeAlias = str | Value
 Group: TypeAlias = ProcessGroup | None
-
-__all__ = ["Dim", "Group", "Normalize", "Value"]

@@ -39,15 +39,19 @@ class Loss(nn.Module):
     reduction: str
     group: Group
     backend: str
+    __call__: Callable[..., Tensor]
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = self.attribute_checks.get(name)
         if check is not None:
             checked = check(value)
             value = value if checked is None else checked
-            if hasattr(self, name):
+            # A value of the same kind keeps its place, since averaged copies pair buffers by their order.
+            stores: dict[type, Any] = {nn.Parameter: self._parameters, Tensor: self._buffers, nn.Module: self._modules}
+            home = next((store for kind, store in stores.items() if isinstance(value, kind)), self.__dict__)
+            if any(name in store and store is not home for store in (*stores.values(), self.__dict__)):
                 delattr(self, name)
-            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            if home is self._buffers and not hasattr(self, name):
                 return self.register_buffer(name, value)
         super().__setattr__(name, value)
 

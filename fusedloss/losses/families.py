@@ -148,16 +148,19 @@ class CauchyLoss(FamilyLoss):
         if scale is None:
             self.c = 1.0 if c is None else c
         else:
-            self.__setattr__("scale", scale)
+            self.scale = scale
 
     @property
     def scale(self) -> Value:
         return self.c
 
+    @scale.setter
+    def scale(self, value: Value) -> None:
+        self.c = check_parameter(replace(self.family.parameters[0], name="scale"), value)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "scale":
-            name, value = "c", check_parameter(replace(self.family.parameters[0], name="scale"), value)
-        super().__setattr__(name, value)
+        # `nn.Module` would register an `nn.Parameter` under this name and never reach the property.
+        (object.__setattr__ if name == "scale" else FamilyLoss.__setattr__)(self, name, value)
 
 
 class TukeyBiweightLoss(FamilyLoss):

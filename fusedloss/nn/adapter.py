@@ -73,6 +73,8 @@ def loss(
     result = calls.loss(
         family, [input, target, None, weight, normalize, *parameters], reduction, None, None, "auto", hint
     )
-    if reduction == "mean" and (input.numel() == 0 or target.numel() == 0):
-        result = result + math.nan
+    size = input.numel() * target.numel()
+    if reduction == "mean" and (torch.compiler.is_compiling() or size == 0):
+        # An empty mean is NaN. A tracer may not know the size, so it gets the test as a tensor operation.
+        result = result + torch.where(result.new_full((), size) == 0, math.nan, 0).to(result.dtype)
     return result if result.dtype == dtype else result.to(dtype)

@@ -53,7 +53,7 @@ def _direct_boundary(items: Tensor, rank: int) -> Boundary:
         return _NAN
     ties = torch.count_nonzero(items == lowest).item()
     above = rank - 1 if ties == 1 else torch.count_nonzero(top > lowest).item()
-    return Boundary(threshold, above, ties, torch.threshold_(top, threshold, 0).sum(dtype=torch.float64).item())
+    return Boundary(threshold, above, ties, torch.threshold(top, threshold, 0).sum(dtype=torch.float64).item())
 
 
 def _bracketed_boundary(items: Tensor, rank: int) -> Boundary | None:
