@@ -1,6 +1,6 @@
 """Compile every launch that the test suite makes, for sm_90, with no GPU:
 
-    python -m pytest --launches build/launches
+    python -m pytest --launches=build/launches
     python -m tests.compile_launches build/launches
 
 Run the second command with each Triton version to be checked.
