@@ -65,7 +65,7 @@ def _powers(*exponents: int) -> tuple[int, ...]:
 
 
 SCALES = {
-    "cpu": Scale(2**24, 2**22, 2**24, _powers(8, 14, 20), _powers(*range(8, 24, 2))),
+    "cpu": Scale(2**24, 2**22, 3 * 2**22, _powers(8, 14, 20), _powers(*range(8, 24, 2))),
     "gpu": Scale(2**27, 2**27, 2**25, _powers(8, 14, 20, 24), _powers(*range(8, 30, 2))),
     "rehearsal": Scale(2**12, 2**10, 2**9, _powers(8), _powers(8, 10)),
 }

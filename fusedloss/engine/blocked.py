@@ -121,7 +121,8 @@ class Sweep:
 
     def _evaluate(self, block: list[Any], wanted: Sequence[int], predicted: float, outs: list[Any]) -> list[Any]:
         for slot in self.converted:
-            block[slot] = block[slot].to(self.job.dtype)
+            if type(block[slot]) is not float:
+                block[slot] = block[slot].to(self.job.dtype)
         return self.terms(block, wanted, predicted, outs)
 
     def _run_blocks(
@@ -144,6 +145,8 @@ class Sweep:
             block = values.copy()
             for slot, extent in self.tensors:
                 block[slot] = values[slot][index if extent == job.shape else blocks.narrowed(index, extent)]
+                if slot in PARAMETERS and block[slot].numel() == 1:
+                    block[slot] = self._number(slot, block[slot])
             outs = [None if view is None or job.sparse else view[index] for view in views]
             terms = self._evaluate(block, wanted, predicted, outs)
             for i in wanted:
