@@ -16,7 +16,7 @@ from .timing import BATCH_SECONDS, Step
 
 # Inputs, the copy's buffers, and the temporaries of the hungriest eager rival.
 BYTES_PER_ELEMENT = 80
-ROUNDS = {"cpu": 5, "gpu": 7, "rehearsal": 2}
+ROUNDS = {"cpu": 9, "gpu": 7, "rehearsal": 2}
 
 
 def test_case(case: cases.Case, suite: "Suite", benchmark: Any, record_property: Any) -> None:

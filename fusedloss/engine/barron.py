@@ -133,17 +133,18 @@ def _alpha_slope(alpha: Any, b: Any, side: Any, log: Tensor, g: Tensor, root_e: 
     rows = zip(row(tables.EXPREL_WIDE, log), row(tables.EXPREL_SLOPE, log), strict=True)
     smooth = polynomial(w.clamp(-1, 1), [select(log, steep, kappa * b / 2 * rise, bend / 2) for rise, bend in rows])
     flat = select(log, steep, 0.0, 1.0)
-    rest = blend(
-        near,
-        multiply_add(square, flat, log * (1 - flat)) * smooth,
-        multiply_add(h * h, (1 - flat) * kappa * side, select(log, steep, -kappa * side, kappa)),
-    )
+    lead = select(log, steep, log, square) if isinstance(steep, bool) else blend(flat, square, log)
+    # The power of h may be infinite, so this is no `blend`. Where w is small it is finite.
+    beyond = multiply_add(h * h, (1 - flat) * kappa * side, select(log, steep, -kappa * side, kappa))
+    rest = multiply_add(1 - near, beyond, near * lead * smooth)
     tail = blend(
         indicator(torch.lt, log, 1),
         square * polynomial(log.clamp(max=1), row(tables.EXP_TAIL, log)),
         log - 1 + (log * -LOG2E).exp2(),
     )
-    line = multiply_add(near, -flat, 1.0) * multiply_add(log, slant, -flat * kappa)
+    line = multiply_add(log, slant, -flat * kappa)
+    if not known_never(alpha < 1):
+        line = line * multiply_add(near, -flat, 1.0)
     far = indicator(torch.ge, gap, 1)
     factor = blend(far, multiply_add(tail, select(log, steep, b / 2 / safe - slant, -0.5), line), series)
     return multiply_add(far, rest, factor * root_e * root_e)

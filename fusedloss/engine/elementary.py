@@ -98,8 +98,8 @@ def multiply_add(a: Tensor, b: Value, c: Value) -> Tensor:
 
 
 def blend(flag: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    """`torch.where` on an indicator. In the CPU engine each side must be finite where the other is taken."""
-    return multiply_add(1 - flag, other, flag * chosen) if in_block() else torch.where(flag > 0, chosen, other)
+    """`torch.where` on an indicator, for two sides that are finite everywhere."""
+    return torch.lerp(other, chosen, flag) if in_block() else torch.where(flag > 0, chosen, other)
 
 
 def row(table: tuple[tuple[float, ...], ...], like: Tensor) -> tuple[float, ...]:
