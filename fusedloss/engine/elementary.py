@@ -1,7 +1,7 @@
 """Helpers for the torch formulas, whose parameters may be numbers or tensors.
 
 On the CPU `torch.where` costs as much as 25 multiplications, and a comparison as much as 4, so inside the CPU
-engine these avoid both, and look at the values to skip care that is not needed. The reference takes no shortcut.
+engine these avoid both, and look at the values to skip care that is not needed. The reference reads no tensor.
 """
 
 import math

@@ -10,17 +10,17 @@ from torch import Tensor
 from ..selection.tail import Tail, tail_size
 
 _NO_REDUCTION = 0
+# Outside this range of its parameter an operator's intermediate results can overflow or underflow.
+_LEAST, _MOST = 1e-3, 1e6
 
 
 class Operator(NamedTuple):
     rho: Callable[..., Tensor]
     # (upstream, y_pred, target, reduction, *parameters, grad_input=)
     backward: Callable[..., Tensor]
-    # Outside this range of the parameter the operator's intermediate results can overflow or underflow.
-    limits: tuple[float, float] = (1e-3, 1e6)
 
     def accepts(self, parameters: list[float | Tensor]) -> bool:
-        return all(type(x) is float and self.limits[0] <= x <= self.limits[1] for x in parameters)
+        return all(type(x) is float and _LEAST <= x <= _MOST for x in parameters)
 
     def loss(self, y_pred: Tensor, target: Tensor, parameters: list[float]) -> Tensor:
         return self.rho(y_pred, target, _NO_REDUCTION, *parameters)

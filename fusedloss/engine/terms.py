@@ -72,7 +72,6 @@ class Terms:
                 outs[i] = loss if outs[i] is None else outs[i].copy_(loss)
             else:
                 gain = predicted if block[UPSTREAM] is None else block[UPSTREAM]
-                outs[i] = torch.empty_like(y_pred) if outs[i] is None else outs[i]
                 gain = _in_range(y_pred, gain / (denominator or 1))
                 operator.gradient(y_pred, target, parameters, as_tensor(y_pred, gain), outs[i])
         return outs
