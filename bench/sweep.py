@@ -15,8 +15,8 @@ import torch
 
 from fusedloss.catalog import FAMILIES
 from fusedloss.engine import dispatch
-from fusedloss.kernels import geometry
-from fusedloss.kernels.geometry import Config
+from fusedloss.kernels import tuning
+from fusedloss.kernels.tuning import Config
 
 from . import contests, machine
 from .cases import Case
@@ -42,7 +42,11 @@ def candidates(formula: str, itemsize: int, kind: str) -> list[Config]:
         Config(32 * warps * vectors * 16 // itemsize, warps, programs)
         for warps, vectors, programs in itertools.product((4, 8), (1, 2, 4), grids)
     ]
-    return list(dict.fromkeys([geometry.config_for(formula, itemsize), *(others if kind == "gpu" else others[:1])]))
+    return list(
+        dict.fromkeys(
+            [tuning.config_for(formula, itemsize, machine.device_for(kind)), *(others if kind == "gpu" else others[:1])]
+        )
+    )
 
 
 def choose(timings: Mapping[Config, Timing], current: Config) -> Config:
@@ -57,7 +61,7 @@ def table_text(table: Table, measured_on: str) -> str:
 
 @contextlib.contextmanager
 def _launcher_restored() -> Iterator[None]:
-    with mock.patch.dict(geometry.CONFIGS), mock.patch.object(dispatch, "_routes", {}):
+    with mock.patch.dict(tuning.CONFIGS), mock.patch.object(dispatch, "_routes", {}):
         yield
 
 
@@ -67,7 +71,7 @@ def _under(formula: str, config: Config, step: Step) -> Step:
     sizes = dict.fromkeys(map(str, DTYPES), config)
 
     def configured() -> Any:
-        geometry.CONFIGS[formula], dispatch._routes = sizes, routes
+        tuning.CONFIGS[formula], dispatch._routes = sizes, routes
         return step()
 
     return configured
@@ -130,7 +134,7 @@ def main(kind: str, out: Path) -> int:
             pool.submit(_compile, *job, kind)
 
     description = machine.describe(kind)
-    table: Table = copy.deepcopy(geometry.CONFIGS)
+    table: Table = copy.deepcopy(tuning.CONFIGS)
     records: list[dict[str, Any]] = []
     for formula, itemsize in jobs:
         configs = candidates(formula, itemsize, kind)
@@ -148,7 +152,7 @@ def main(kind: str, out: Path) -> int:
                 {"formula": formula, "bytes": itemsize, **config._asdict(), "chosen": config == chosen, **outcome}
             )
         text = table_text(table, ". ".join(description.values()))
-        for path in [out / "configs.json", *([geometry.CONFIG_FILE] if kind == "gpu" else [])]:
+        for path in [out / "configs.json", *([tuning.CONFIG_FILE] if kind == "gpu" else [])]:
             path.write_text(text, encoding="utf-8")
         sweep = {**description, "elements": SIZES[kind][1] + 1, "candidates": records}
         (out / f"{kind}-sweep.json").write_text(json.dumps(sweep, indent=1) + "\n", encoding="utf-8")

@@ -1,25 +1,10 @@
 """Turn a job's shapes and strides into tiles and a grid."""
 
-import json
 import math
-from pathlib import Path
 from typing import NamedTuple
 
 from .job import Shape
-
-
-class Config(NamedTuple):
-    block: int  # elements in a tile
-    warps: int
-    programs: int  # the grid, where the problem is large enough to fill it
-
-
-# By formula, then by the inputs' bytes per element. `python -m bench gpu` measures and writes this table.
-CONFIG_FILE = Path(__file__).with_name("configs.json")
-CONFIGS: dict[str, dict[str, Config]] = {
-    formula: {size: Config(**config) for size, config in configs.items()}
-    for formula, configs in json.loads(CONFIG_FILE.read_text())["configs"].items()
-}
+from .tuning import Config
 
 # A lane adds at most this many terms in the arithmetic dtype, which keeps a float32 sum within 4e-6.
 MOST_STEPS = 128
@@ -62,10 +47,6 @@ class Geometry(NamedTuple):
     kept_tiles: int
     # Programs that share the walk of one kept tile.
     splits: int
-
-
-def config_for(formula: str, itemsize: int) -> Config:
-    return CONFIGS.get(formula, CONFIGS["default"])[str(itemsize)]
 
 
 def opaque(value: int, multiple: int = 1) -> int:

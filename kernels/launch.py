@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import device, formulas, prediction
-from .geometry import Access, Tiling, config_for, lay_out
+from .geometry import Access, Tiling, lay_out
 from .job import (
     CUT,
     DENOMINATOR,
@@ -24,6 +24,7 @@ from .job import (
 )
 from .sums import finish_kernel
 from .sweep import sweep_kernel
+from .tuning import config_for
 
 FORWARD, CHECK, RECOMPUTE = prediction.FORWARD.value, prediction.CHECK.value, prediction.RECOMPUTE.value
 # Sums of at most this many float32 terms need no float64 to stay accurate and in range.
@@ -80,7 +81,7 @@ class Sweep:
             if extent is not None
         ]
         itemsize = _itemsize(job, operands)
-        config = config_for(job.formula, itemsize)
+        config = config_for(job.formula, itemsize, self.device)
         sliced = len(inputs) + slices[0] if slices else None
         geometry = lay_out(job.shape, memory_order(job, operands), inputs + strides, itemsize, sliced, config)
 

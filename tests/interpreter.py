@@ -11,15 +11,16 @@ from triton.runtime import interpreter
 
 from bench import offline
 from fusedloss.engine import blocks, dispatch
-from fusedloss.kernels import device, geometry
+from fusedloss.kernels import device, geometry, tuning
 
 
 @contextlib.contextmanager
 def small_tiles():
     """Tiles, grids and CPU blocks so small that a few hundred elements take every path that millions would."""
-    configs = {"default": dict.fromkeys("248", geometry.Config(block=32, warps=1, programs=4))}
+    configs = {"default": dict.fromkeys("248", tuning.Config(block=32, warps=1, programs=4))}
     with (
-        mock.patch.multiple(geometry, CONFIGS=configs, LONE_STEPS=2),
+        mock.patch.object(tuning, "CONFIGS", configs),
+        mock.patch.object(geometry, "LONE_STEPS", 2),
         mock.patch.object(blocks, "BLOCK_BYTES", 96),
         mock.patch.object(dispatch, "_routes", {}),
     ):

@@ -13,7 +13,7 @@ from bench import cases, contests, gpu, measure, offline, report, steps, sweep, 
 from bench.cases import Case
 from bench.timing import Timing
 from fusedloss.catalog import FAMILIES
-from fusedloss.kernels import geometry
+from fusedloss.kernels import tuning
 
 CPU = torch.device("cpu")
 
@@ -175,17 +175,17 @@ def test_a_skipped_step_is_no_failure(tmp_path):
 
 
 def test_the_sweep_keeps_the_current_config_within_noise():
-    current, other = geometry.Config(1024, 4, 4096), geometry.Config(2048, 8, 4096)
+    current, other = tuning.Config(1024, 4, 4096), tuning.Config(2048, 8, 4096)
     assert sweep.choose({current: Timing(98, 100, 102), other: Timing(93, 95, 99)}, current) == current
     assert sweep.choose({current: Timing(98, 100, 102), other: Timing(93, 95, 96)}, current) == other
     assert sweep.choose({other: Timing(193, 195, 196)}, current) == other
 
 
 def test_the_launcher_loads_the_sweeps_table(tmp_path):
-    table = {**geometry.CONFIGS, "cauchy": dict.fromkeys("248", geometry.Config(256, 2, 77))}
+    table = {**tuning.CONFIGS, "cauchy": dict.fromkeys("248", tuning.Config(256, 2, 77))}
     (tmp_path / "configs.json").write_text(sweep.table_text(table, "Abacus"))
-    (tmp_path / "geometry.py").write_text(Path(geometry.__file__).read_text())
-    loaded = runpy.run_path(str(tmp_path / "geometry.py"), run_name=f"{geometry.__name__}_copy")
+    (tmp_path / "tuning.py").write_text(Path(tuning.__file__).read_text())
+    loaded = runpy.run_path(str(tmp_path / "tuning.py"), run_name=f"{tuning.__name__}_copy")
     assert loaded["CONFIGS"] == table
 
 
@@ -194,7 +194,7 @@ def test_each_candidate_runs_under_its_own_config():
 
     with sweep._launcher_restored():
         candidates = [
-            sweep._under("huber", geometry.Config(1024, warps, 8), lambda: measure.outputs(module, contest))
+            sweep._under("huber", tuning.Config(1024, warps, 8), lambda: measure.outputs(module, contest))
             for warps in (2, 8)
         ]
         assert [offline.launches_of(step)[0].warps for step in candidates * 2] == [2, 8, 2, 8]

@@ -6,7 +6,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from fusedloss import AdaptiveRobustLoss, functional
 from fusedloss.engine import dispatch
-from fusedloss.kernels import geometry
+from fusedloss.kernels import tuning
 
 from .conftest import DEVICE
 from .families import loss
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("device")
 def wide_tiles(monkeypatch):
     """The interpreter's time goes by the tile. These make it quick and, with one program, make lane sums longest."""
     if DEVICE == "cpu":
-        monkeypatch.setitem(geometry.CONFIGS, "mse", dict.fromkeys("248", geometry.Config(2**14, 16, 1)))
+        monkeypatch.setitem(tuning.CONFIGS, "mse", dict.fromkeys("248", tuning.Config(2**14, 16, 1)))
         monkeypatch.setattr(dispatch, "_routes", {})
 
 
