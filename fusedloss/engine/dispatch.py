@@ -34,6 +34,12 @@ _routes: dict[tuple[Any, ...], Route] = {}
 _shared_hints: dict[Family, Hint] = {}
 
 
+def forget() -> None:
+    """Drop the cached routes and the shared hints, so that the next call starts as the first one did."""
+    _routes.clear()
+    _shared_hints.clear()
+
+
 def _kernel_sweep(family: Family, job: Job, operands: Operands) -> Any:
     from ..kernels.launch import Sweep
 
