@@ -43,7 +43,8 @@ def main() -> int:
     os.environ.pop("TRITON_INTERPRET", None)
     if command == "traffic" or (command, kind) == ("sweep", "rehearsal"):
         os.environ["TRITON_INTERPRET"] = "1"
-    module = importlib.import_module(f"bench.{command.replace('-', '_')}")
+    modules = {"suite": "suite.session", "gpu": "gpu.command", "sweep": "gpu.sweep"}
+    module = importlib.import_module(f"bench.{modules.get(command, command.replace('-', '_'))}")
     if command in REPORTS:
         text = module.report()
         (out / f"{command}.md").write_text(text, encoding="utf-8")

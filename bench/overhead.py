@@ -7,10 +7,10 @@ import torch
 import fusedloss
 
 from . import machine, offline
-from .contests import Contest, Loss
-from .measure import WARM_STEPS, make_step
-from .report import duration, table
-from .timing import Step, race
+from .suite.contests import Contest, Loss
+from .suite.measure import WARM_STEPS, make_step
+from .suite.report import duration, table
+from .suite.timing import Step, race
 
 TARGET_SECONDS = 40e-6
 # Enough for several programs, and so for the launch that adds up their sums.

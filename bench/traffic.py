@@ -12,7 +12,7 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 import fusedloss
 from fusedloss.engine import dispatch
 
-from .workloads import WORKLOADS
+from .suite.workloads import WORKLOADS
 
 
 class Traffic(NamedTuple):

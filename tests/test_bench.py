@@ -9,9 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import cases, contests, gpu, measure, offline, report, steps, sweep, targets, timing
-from bench.cases import Case
-from bench.timing import Timing
+from bench import offline
+from bench.gpu import command as gpu
+from bench.gpu import steps, sweep
+from bench.suite import cases, contests, measure, report, targets, timing
+from bench.suite.cases import Case
+from bench.suite.timing import Timing
 from fusedloss.catalog import FAMILIES
 from fusedloss.kernels import tuning
 

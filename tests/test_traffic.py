@@ -5,7 +5,7 @@ import torch
 
 import fusedloss
 from bench import traffic
-from bench.workloads import WORKLOADS
+from bench.suite.workloads import WORKLOADS
 
 from .conftest import DEVICE
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.workloads import WORKLOADS
+from bench.suite.workloads import WORKLOADS
 
 
 def assert_equal_to_plain(workload, backend):

@@ -18,10 +18,11 @@ from fusedloss.engine import dispatch
 from fusedloss.kernels import tuning
 from fusedloss.kernels.tuning import Config
 
-from . import contests, machine
-from .cases import Case
-from .measure import WARM_STEPS, make_step, outputs, require_equal
-from .timing import BATCH_SECONDS, Step, Timing, race
+from .. import machine
+from ..suite import contests
+from ..suite.cases import Case
+from ..suite.measure import WARM_STEPS, make_step, outputs, require_equal
+from ..suite.timing import BATCH_SECONDS, Step, Timing, race
 
 # The case that exercises each formula.
 FORMULAS = {**{name: name for name in FAMILIES}, "barron_likelihood": "adaptive"}

@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from . import machine, steps
-from .report import table
+from .. import machine
+from ..suite.report import table
+from . import steps
 from .steps import Outcome, Stage, Step
 
 # Nine minutes, less the time to start and to stop.

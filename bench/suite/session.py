@@ -10,7 +10,8 @@ from typing import Any
 import pytest
 import torch
 
-from . import cases, contests, machine, plot, report
+from .. import machine
+from . import cases, contests, plot, report
 from .measure import measure
 from .timing import BATCH_SECONDS, Step
 

@@ -1,0 +1,1 @@
+"""The benchmark suite: fusedloss beside its rivals, held against the targets."""
