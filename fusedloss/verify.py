@@ -1,5 +1,6 @@
 """`python -m fusedloss verify`: every loss, dtype and available backend against the float64 reference."""
 
+import contextlib
 import importlib.util
 import json
 import math
@@ -7,15 +8,16 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import functional, nn, special
+from . import functional, nn, parallel, selection, special
 from .catalog import FAMILIES
 from .engine.checks import FLOATS
 from .losses import AdaptiveRobustLoss, CVaRLoss
+from .losses.base import ReducedLoss
 from .testing import Deviation, deviations
 
 ROWS, COLUMNS = 7, 131
@@ -27,10 +29,14 @@ class Backend(NamedTuple):
     device: str
 
 
-def _available_backends() -> tuple[list[Backend], str]:
+def available_backends() -> tuple[list[Backend], str]:
+    """The backends that can run here, and a note on how the kernels do."""
     cpu = [Backend("reference", "torch", "cpu"), Backend("cpu", "auto", "cpu")]
     if torch.cuda.is_available():
-        return [*cpu, Backend("cuda", "auto", "cuda")], f"The kernels run on {torch.cuda.get_device_name()}."
+        note = f"The kernels run on {torch.cuda.get_device_name()}."
+        if problem := selection.library_problem():
+            note += f" CVaR selects with torch, because {problem}."
+        return [*cpu, Backend("cuda", "auto", "cuda")], note
     if importlib.util.find_spec("triton") is None:
         return cpu, "There is no GPU and no Triton here, so the kernels are not checked."
     os.environ["TRITON_INTERPRET"] = "1"
@@ -57,7 +63,7 @@ def _data(dtype: torch.dtype, device: str) -> Data:
     return Data((y_pred * size).to(device, dtype), target.to(device, dtype), mask.to(device), weights.to(device))
 
 
-def _check_module(build: Callable[..., Any], data: Data, backend: str) -> Iterator[Deviation]:
+def _check_module(build: Callable[..., ReducedLoss | CVaRLoss], data: Data, backend: str) -> Iterator[Deviation]:
     y_pred, target, mask, weights = data
     module = build(backend=backend).to(y_pred.device)
     yield from deviations(module, y_pred, target, mask, weights, upstream=1024.0)
@@ -86,12 +92,11 @@ def _check_cvar(data: Data, backend: str) -> Iterator[Deviation]:
 
 
 def _check_drop_ins(data: Data, backend: str) -> Iterator[Deviation]:
-    if backend == "auto":
-        target = data.target.nan_to_num()
-        for module in (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss):
-            yield from deviations(module(), data.y_pred, target)
-        for function in (special.huber, special.pseudo_huber):
-            yield from deviations(lambda r, _, f=function: f(1.5, r), data.y_pred, torch.zeros_like(target))
+    target = data.target.nan_to_num()
+    for module in (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss):
+        yield from deviations(module(), data.y_pred, target)
+    for function in (special.huber, special.pseudo_huber):
+        yield from deviations(lambda r, _, f=function: f(1.5, r), data.y_pred, torch.zeros_like(target))
 
 
 CHECKS: dict[str, Callable[[Data, str], Iterator[Deviation]]] = {
@@ -105,46 +110,92 @@ CHECKS: dict[str, Callable[[Data, str], Iterator[Deviation]]] = {
 }
 
 
-def _table(rows: list[dict[str, Any]]) -> str:
-    cells: dict[tuple[str, str], str] = {}
-    for row in rows:
-        cell = f"{row['error']:.1e}{'' if row['passed'] else ' FAIL'}"
-        cells[row["loss"], row["backend"]] = cells.get((row["loss"], row["backend"]), "") + f"{cell:>14}"
-    header = f"{'loss':<18}{'backend':<12}" + "".join(f"{_name(dtype):>14}" for dtype in FLOATS)
-    return "\n".join([header, *(f"{loss:<18}{backend:<12}{line}" for (loss, backend), line in cells.items())])
+class Check(NamedTuple):
+    loss: str
+    backend: Backend
+    dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        return f"{self.loss}, {self.backend.label}, {_name(self.dtype)}"
+
+
+class Row(NamedTuple):
+    loss: str
+    backend: str
+    dtype: str
+    passed: bool
+    error: float
+    tolerance: float
+    # The worst element in words, or the exception that the loss raised.
+    worst: str
 
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def main(pattern: str, as_json: bool) -> int:
-    """Print the worst errors of the losses whose names contain `pattern`. Returns the exit status."""
-    names = [name for name in CHECKS if pattern in name]
-    if not names:
+def checks(pattern: str, backends: list[Backend]) -> list[Check]:
+    """The checks of the losses whose names contain `pattern`. The drop-ins have no choice of backend."""
+    return [
+        Check(loss, backend, dtype)
+        for loss in CHECKS
+        for backend in backends
+        for dtype in FLOATS
+        if pattern in loss and (loss != "drop_ins" or backend.name == "auto")
+    ]
+
+
+def run(check: Check) -> Row:
+    """A loss that raises has failed its check, and the other checks go on."""
+    loss, backend, dtype = check
+    row = partial(Row, loss, backend.label, _name(dtype))
+    try:
+        found = list(CHECKS[loss](_data(dtype, backend.device), backend.name))
+    except Exception as error:
+        return row(False, sys.float_info.max, 0.0, f"raised {type(error).__name__}: {error}")
+    worst = max(found, key=lambda deviation: deviation.error / deviation.tolerance)
+    return row(worst.passed, min(worst.error, sys.float_info.max), worst.tolerance, str(worst))
+
+
+def _table(planned: list[Check], rows: dict[Check, Row]) -> str:
+    lines: dict[str, str] = {}
+    for check in planned:
+        row = rows.get(check)
+        cell = "-" if row is None else f"{row.error:.1e}{'' if row.passed else ' FAIL'}"
+        label = f"{check.loss:<18}{check.backend.label:<12}"
+        lines[label] = lines.get(label, label) + f"{cell:>14}"
+    header = f"{'loss':<18}{'backend':<12}" + "".join(f"{_name(dtype):>14}" for dtype in FLOATS)
+    return "\n".join([header, *lines.values()])
+
+
+def main(pattern: str, as_json: bool, jobs: int | None = None) -> int:
+    """Print the worst errors of the losses whose names contain `pattern`. Returns the exit status.
+
+    Each check is reported on stderr as it ends, and an interrupt still prints the results so far.
+    """
+    if not any(pattern in name for name in CHECKS):
         print(f"No loss matches {pattern!r}. Choose from: {', '.join(CHECKS)}", file=sys.stderr)
         return 2
-    backends, note = _available_backends()
+    backends, note = available_backends()
     print(note, file=sys.stderr)
-    rows = []
-    for done, name in enumerate(names):
-        print(f"[{done + 1}/{len(names)}] {name}", file=sys.stderr, flush=True)
-        for backend in backends:
-            for dtype in FLOATS:
-                found = list(CHECKS[name](_data(dtype, backend.device), backend.name))
-                if found:
-                    worst = max(found, key=lambda deviation: deviation.error / deviation.tolerance)
-                    rows.append(
-                        {"loss": name, "backend": backend.label, "dtype": _name(dtype), "passed": worst.passed}
-                        | {"error": min(worst.error, sys.float_info.max), "tolerance": worst.tolerance}
-                        | {"worst": str(worst)}
-                    )
-    failed = [row for row in rows if not row["passed"]]
+    planned, rows = checks(pattern, backends), {}
+    with contextlib.suppress(KeyboardInterrupt):
+        for check, row in parallel.as_finished(run, planned, jobs or parallel.default_jobs()):
+            rows[check] = row
+            outcome = f"{row.error:.1e}" if row.passed else f"FAIL, {row.worst}"
+            print(f"[{len(rows)}/{len(planned)}] {check.name}: {outcome}", file=sys.stderr, flush=True)
+    failed = [check for check in planned if check in rows and not rows[check].passed]
+    unchecked = len(planned) - len(rows)
+    passed = not failed and not unchecked
     if as_json:
-        print(json.dumps({"note": note, "passed": not failed, "results": rows}, indent=1))
+        results = [rows[check]._asdict() for check in planned if check in rows]
+        print(json.dumps({"note": note, "passed": passed, "unchecked": unchecked, "results": results}, indent=1))
     else:
-        print(f"Worst relative error of value and gradients against the float64 reference.\n\n{_table(rows)}\n")
-        for row in failed:
-            print(f"{row['loss']}, {row['backend']}, {row['dtype']}: {row['worst']}")
-        print(f"{len(rows) - len(failed)} of {len(rows)} checks are within tolerance. {note}")
-    return 1 if failed else 0
+        table = _table(planned, rows)
+        print(f"Worst relative error of value and gradients against the float64 reference.\n\n{table}\n")
+        for check in failed:
+            print(f"{check.name}: {rows[check].worst}")
+        cut = f", and {unchecked} did not run" if unchecked else ""
+        print(f"{len(rows) - len(failed)} of {len(planned)} checks are within tolerance{cut}. {note}")
+    return 0 if passed else 1

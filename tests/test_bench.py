@@ -1,31 +1,27 @@
 """The benchmarks' logic. Nothing here depends on how long anything takes."""
 
 import json
-import runpy
-import sys
 from functools import partial
-from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from bench import offline
-from bench.gpu import command as gpu
-from bench.gpu import steps, sweep
 from bench.suite import cases, contests, measure, report, targets, timing
 from bench.suite.cases import Case
 from bench.suite.timing import Timing
 from fusedloss.catalog import FAMILIES
-from fusedloss.kernels import tuning
 
 CPU = torch.device("cpu")
 
 
-def measured(case, contest=None):
-    return measure.measure(case, contest or contests.build(case, CPU), 2, timing.plain_clock, 1e-9)
+def measured(case, contest=None, replay=False):
+    return measure.measure(case, contest or contests.build(case, CPU), 2, timing.plain_clock, 1e-9, replay)
 
 
 def result_of(case, peak=0, **seconds):
+    seconds = dict.fromkeys([*case.rivals, "copy"], 100.0) | seconds
     timings = {name: Timing(value, value, value) for name, value in seconds.items()}
     return measure.Result(case, (case.elements,), timings, {"ours": peak}, None)
 
@@ -39,10 +35,10 @@ def test_every_rival_agrees_with_ours():
         case for case in cases.select("rehearsal", full=True) if case.elements == 2**10 or case.dtype == "float16"
     ]
     chosen += [Case(case.loss, 2**12) for case in cases.select("rehearsal", full=False)]
-    for case in set(chosen):
-        contest, backward = contests.build(case._replace(compiles=False), CPU), case.upstream != "forward"
+    for case in {case._replace(compiles=False) for case in chosen}:
+        contest, backward = contests.build(case, CPU), case.upstream != "forward"
         ours, *rivals = (measure.outputs(loss, contest, backward) for loss in contest.contenders.values())
-        assert rivals
+        assert set(contest.contenders) == {"ours", *case.rivals}
         for rival in rivals:
             measure.require_equal(case.name, rival, ours, measure.TOLERANCES[contest.inputs[0].element_size()])
 
@@ -50,7 +46,7 @@ def test_every_rival_agrees_with_ours():
 @pytest.mark.parametrize("case", [Case("barron", 256, compiles=True), Case("masked", 256, way="compiled")])
 def test_compiled_contenders_trace_whole(case, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    assert {"ours", "compiled"} <= set(measured(case).timings)
+    assert set(measured(case).timings) == {"ours", "copy", *case.rivals}
 
 
 @pytest.mark.parametrize(
@@ -75,15 +71,6 @@ def test_a_default_run_has_every_family_and_distinct_names(kind):
     chosen = cases.select(kind, full=False)
     assert {case.loss for case in chosen if case.elements == cases.SCALES[kind].headline} >= set(FAMILIES)
     assert len({case.name for case in chosen}) == len(chosen)
-
-
-def test_a_default_gpu_run_measures_every_target():
-    results = []
-    for case in cases.select("gpu", full=False):
-        rivals = [*contests.build(case._replace(elements=2**12, compiles=False, way="module"), CPU).contenders, "copy"]
-        rivals += ["compiled"] * (case.compiles or case.way == "compiled")
-        results.append(result_of(case, **dict.fromkeys(rivals, 1.0)))
-    assert [v.subject for v in targets.verdicts(results, "gpu") if v.outcome == "not measured"] == []
 
 
 @pytest.mark.parametrize(
@@ -128,22 +115,24 @@ def test_peak_bytes_counts_what_is_held_at_once(where):
 
 def test_targets_name_the_worst_case():
     small = [result_of(Case("l1", 256), ours=42e-6, eager=10e-6), result_of(Case("mse", 256), ours=43e-6, eager=10e-6)]
-    assert verdict_on("Any smaller size", small[:1]).outcome == "met"
-    assert verdict_on("Any smaller size", small)[3:] == ("mse-2p8-float32", "**missed** in 1 of 2")
+    assert verdict_on("Any smaller size", small[:1]).outcome == "undecided"
+    assert verdict_on("Any smaller size", small)[5:] == ("mse-2p8-float32", "**missed** in 1 of 2")
 
 
 @pytest.mark.parametrize(("kind", "outcome"), [("cpu", "met"), ("gpu", "**missed**")])
 def test_targets_differ_by_device(kind, outcome):
-    results = [result_of(Case("cauchy", cases.SCALES[kind].headline), peak=3 * 10**6, ours=1.0, eager=6.0)]
+    results = [
+        result_of(Case("cauchy", cases.SCALES[kind].headline, compiles=True), peak=3 * 10**6, ours=1.0, eager=6.0)
+    ]
     assert verdict_on("Over eager cauchy", results, kind).outcome == outcome
-    assert verdict_on("Peak memory", results, kind).outcome == outcome
+    assert verdict_on("Peak memory", results, kind).outcome == outcome.replace("met", "undecided")
     assert verdict_on("Over eager barron", results, kind).outcome == "not measured"
 
 
 @pytest.mark.parametrize(("seconds", "outcome"), [(11.9, "met"), (12.1, "**missed**")])
 def test_growth_compares_ten_times_the_elements(seconds, outcome):
     size = cases.SCALES["cpu"].uncached
-    results = [result_of(Case("huber", size), ours=1.0), result_of(Case("huber", 10 * size), ours=seconds)]
+    results = [result_of(Case("huber", n * size, way="nn"), ours=t) for n, t in ((1, 1.0), (10, seconds))]
     assert verdict_on("Time for ten times", results).outcome == outcome
 
 
@@ -155,49 +144,78 @@ def test_the_report_has_results_and_absences():
     assert set(json.loads(report.as_json(run))["results"][0]["timings"]) == {"ours", "eager", "torch", "copy"}
 
 
-def test_a_failed_step_does_not_stop_the_rest(tmp_path):
-    def python(name, code):
-        return steps.Step(name, [sys.executable, "-c", code])
-
-    plan = [
-        steps.Stage(60, [python("fails", "raise SystemExit(3)"), steps.Step("absent", [str(tmp_path / "absent")])]),
-        steps.Stage(0.2, [python("hangs", "import time; time.sleep(600)")]),
-        steps.Stage(60, [python("verify", "print([1])"), python("last", "import os; print('in', os.__file__)")]),
-    ]
-    assert gpu.run(plan, "rehearsal", {"hardware": "Abacus"}, tmp_path) == 1
-    summary = (tmp_path / "rehearsal-steps.md").read_text()
-    for row in ("fails | failed with exit status 3", "absent | failed", "hangs | timed out", "last | passed"):
-        assert row in summary
-    assert "in os.py" in (tmp_path / "rehearsal-log.txt").read_text()
-    assert json.loads((tmp_path / "rehearsal-verify.json").read_text()) == {"hardware": "Abacus", "result": [1]}
+def test_results_come_back_from_json(tmp_path):
+    run = report.Run("rehearsal", {"hardware": "Abacus"}, [measured(Case("l1", 256), replay=True)], {"big": "why"})
+    (tmp_path / "run.json").write_text(report.as_json(run))
+    assert report.load(tmp_path / "run.json") == run
+    assert set(run.results[0].replays) == set(run.results[0].timings)
 
 
-def test_a_skipped_step_is_no_failure(tmp_path):
-    plan = [steps.Stage(1, [steps.Step("memcheck", ["false"], skip="no GPU")])]
-    assert gpu.run(plan, "rehearsal", {}, tmp_path) == 0
+def test_a_cut_run_meets_no_target_that_lacks_a_case():
+    far_ahead = partial(result_of, ours=1.0)
+    results = [far_ahead(case) for case in cases.select("gpu", full=False)]
+    whole = targets.verdicts(results, "gpu")
+    assert {verdict.outcome for verdict in whole} == {"met"}
+    for count in range(0, len(results), 7):
+        for verdict, complete in zip(targets.verdicts(results[:count], "gpu"), whole, strict=True):
+            assert (verdict.outcome == "met") == (verdict.coverage == complete.coverage)
+    assert verdict_on("Adaptive", [far_ahead(Case("adaptive_channels", 2**27))], "gpu")[2::4] == (
+        "1 of 2 measured",
+        "undecided",
+    )
+    headline = targets.verdicts([far_ahead(case) for case in targets.headline("gpu")], "gpu")
+    assert {verdict.outcome for verdict in headline[: len(targets.LEADS)]} == {"met"}
 
 
-def test_the_sweep_keeps_the_current_config_within_noise():
-    current, other = tuning.Config(1024, 4, 4096), tuning.Config(2048, 8, 4096)
-    assert sweep.choose({current: Timing(98, 100, 102), other: Timing(93, 95, 99)}, current) == current
-    assert sweep.choose({current: Timing(98, 100, 102), other: Timing(93, 95, 96)}, current) == other
-    assert sweep.choose({other: Timing(193, 195, 196)}, current) == other
+@pytest.mark.parametrize(("replayed", "cause"), [(1.0, "host"), (1.9, "kernel")])
+def test_a_miss_is_laid_on_the_host_or_the_kernel(replayed, cause):
+    case = Case("cauchy", 2**27, compiles=True)
+    replays = result_of(case, ours=replayed, eager=9.0).timings
+    verdict = verdict_on("Over eager cauchy", [result_of(case, ours=2.0, eager=8.0)._replace(replays=replays)], "gpu")
+    assert verdict.outcome == f"**missed**, 1 by the {cause}"
+    # The rival keeps the better of its two times.
+    assert (verdict.measured, verdict.replayed) == ("4.00×", f"{8 / replayed:.2f}×")
 
 
-def test_the_launcher_loads_the_sweeps_table(tmp_path):
-    table = {**tuning.CONFIGS, "cauchy": dict.fromkeys("248", tuning.Config(256, 2, 77))}
-    (tmp_path / "configs.json").write_text(sweep.table_text(table, "Abacus"))
-    (tmp_path / "tuning.py").write_text(Path(tuning.__file__).read_text())
-    loaded = runpy.run_path(str(tmp_path / "tuning.py"), run_name=f"{tuning.__name__}_copy")
-    assert loaded["CONFIGS"] == table
+def test_a_failed_capture_keeps_the_wall_times(monkeypatch):
+    monkeypatch.setattr(measure, "capture", mock.Mock(side_effect=RuntimeError("called a synchronizing operation")))
+    result = measured(Case("l1", 256), replay=True)
+    assert result.timings and not result.replays and result.replay_fault == "ours: called a synchronizing operation"
 
 
-def test_each_candidate_runs_under_its_own_config():
-    contest, module = sweep._contest("huber", 4, 2**16, "cpu")
+@pytest.mark.gpu
+def test_a_replay_runs_the_steps_and_a_wait_is_refused():
+    device = torch.device("cuda", 0)
+    with timing.own_stream(device):
+        count = torch.zeros((), device=device)
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            timing.capture(count.item, device)
+        replay = timing.capture(lambda: count.add_(1), device)
+        count.zero_()
+        replay()
+        assert count.item() == timing.GRAPH_STEPS
 
-    with sweep._launcher_restored():
-        candidates = [
-            sweep._under("huber", tuning.Config(1024, warps, 8), lambda: measure.outputs(module, contest))
-            for warps in (2, 8)
-        ]
-        assert [offline.launches_of(step)[0].warps for step in candidates * 2] == [2, 8, 2, 8]
+
+def test_no_rival_makes_the_host_wait():
+    """On a GPU each of these operators would copy from the host or read from the device."""
+    blocking = {"lift_fresh", "_local_scalar_dense", "nonzero", "masked_select"}
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.add(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    for loss in {case.loss for case in cases.select("gpu", full=False)}:
+        contest = contests.build(Case(loss, 2**12), CPU)
+        with Watch():
+            measure.outputs(contest.contenders["eager"], contest)
+        assert "topk" in seen or loss not in cases.CVAR
+        assert not seen & blocking, loss
+
+
+@pytest.mark.parametrize("loss", cases.CVAR)
+def test_a_sort_is_never_timed_as_ours(loss, monkeypatch):
+    monkeypatch.setattr(contests.selection, "library_problem", lambda: "it is not built")
+    with pytest.raises(contests.NotOurs, match="it is not built"):
+        contests.build(Case(loss, 256), torch.device("cuda"))

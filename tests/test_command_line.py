@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import fusedloss
 from fusedloss import info, verify
 from fusedloss.engine import blocked
-from fusedloss.testing import assert_matches_reference, deviations
+from fusedloss.testing import Deviation, assert_matches_reference, deviations
 
 
 def python(*arguments):
@@ -31,17 +32,32 @@ def faulty_cpu_engine(monkeypatch):
 
 
 def test_verify_covers_every_dtype_and_backend():
-    result = python("-m", "fusedloss", "verify", "--json", "-k", "tukey")
+    result = python("-m", "fusedloss", "verify", "--json", "-k", "tukey", "--jobs", "2")
     report = json.loads(result.stdout)
     assert result.returncode == 0 and report["passed"] and len(report["results"]) == 12
-    assert "[1/1] tukey_biweight" in result.stderr
+    assert "[12/12] tukey_biweight" in result.stderr
     assert torch.cuda.is_available() or "interpreter" in report["note"]
 
 
 def test_verify_fails_on_a_mismatch(faulty_cpu_engine, capsys):
-    assert verify.main("mse", as_json=False) == 1
+    assert verify.main("mse", as_json=False, jobs=1) == 1
     assert "FAIL" in capsys.readouterr().out
     assert verify.main("no such loss", as_json=False) == 2
+
+
+def test_verify_keeps_its_rows_past_an_error_and_an_interrupt(monkeypatch, capsys):
+    outcomes = [[Deviation("value", 1e-7, 1e-5, (), 1.0, 1.0)], RuntimeError("no such kernel"), KeyboardInterrupt()]
+    monkeypatch.setitem(verify.CHECKS, "mse", mock.Mock(side_effect=outcomes))
+    assert verify.main("mse", as_json=True, jobs=1) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert [row["passed"] for row in report["results"]] == [True, False] and report["unchecked"] == 10
+    assert report["results"][1]["worst"] == "raised RuntimeError: no such kernel"
+
+
+def test_an_interrupted_verify_has_not_passed(monkeypatch, capsys):
+    monkeypatch.setitem(verify.CHECKS, "mse", mock.Mock(side_effect=KeyboardInterrupt))
+    assert verify.main("mse", as_json=False, jobs=1) == 1
+    assert "0 of 12 checks are within tolerance, and 12 did not run" in capsys.readouterr().out
 
 
 def test_the_worst_mismatch_is_located(faulty_cpu_engine):
@@ -72,6 +88,26 @@ def test_no_false_alarm_at_thresholds_and_in_tails(loss):
 def test_info_says_why():
     assert torch.__version__ in info.report()
     assert torch.cuda.is_available() or "torch sees no GPU" in info.report()
+
+
+@pytest.mark.parametrize(
+    ("programs", "named", "expected"),
+    [
+        (["cc"], None, "neither gcc nor clang is on PATH"),
+        (["clang"], None, "found {}/clang"),
+        (["clang", "gcc"], None, "found {}/gcc"),
+        (["clang", "gcc"], "clang", "found {}/clang"),
+        (["ccache", "gcc"], "ccache gcc", "CC is 'ccache gcc', which is not a program"),
+        (["gcc"], None, "Python.h is missing"),
+    ],
+)
+def test_info_looks_for_a_c_compiler_as_triton_does(programs, named, expected, tmp_path, monkeypatch):
+    for name in programs + ["Python.h"] * ("Python.h" not in expected):
+        (tmp_path / name).touch(mode=0o755)
+    monkeypatch.setattr(info.sysconfig, "get_path", lambda *arguments: str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CC", named) if named else monkeypatch.delenv("CC", raising=False)
+    assert f"Triton needs one at run time on a GPU: {expected.format(tmp_path)}" in info.report()
 
 
 def test_the_cpu_path_needs_no_triton_and_no_compiler():

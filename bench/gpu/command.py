@@ -1,104 +1,125 @@
-"""Everything that needs a GPU, in one offline command. Without a GPU it rehearses the same steps on the CPU."""
+"""Run the stages that are not finished, for as long as there is time. Without a GPU, rehearse them on the CPU."""
 
-import json
-import os
+import contextlib
+import hashlib
+import math
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fusedloss.kernels import tuning
+from fusedloss.selection.cuda import LIBRARY_PATH
+
 from .. import machine
-from ..suite.report import table
-from . import steps
-from .steps import Outcome, Stage, Step
+from ..suite import report
+from . import stages, steps, summary
+from .journal import Journal, Row
+from .stages import Stage
+from .steps import ROOT
 
-# Nine minutes, less the time to start and to stop.
-TOTAL_SECONDS = 520
-# The benchmarks start no case this close to their limit.
-LAST_CASE_SECONDS = 25
-LOG_CHARACTERS = 30_000
-NATIVE_TESTS = [f"tests/test_{name}.py" for name in ("accuracy", "cases", "masks", "layouts")]
-# What the rehearsal keeps of the tests and of the benchmarks.
-REHEARSED_TESTS = "huber and float32 and not pseudo and not quantile"
-REHEARSED_BENCHMARKS = "not compiled"
-
-
-def _sanitizer(tool: str, real: bool) -> Step:
-    # With torch's caching allocator, an overrun would stay inside a larger allocation.
-    command = ["PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    target = [sys.executable, "-m", "tests.selection.sanitizer_target"]
-    return Step(tool, [*command, *target], "" if real else "compute-sanitizer needs a GPU")
+# Nine minutes, which leaves one of ten for Python to start and for the last step to stop.
+TOTAL_SECONDS = 540
+# A process needs most of this to import torch and reach the GPU.
+LEAST_SECONDS = 15
+# What follows the kind of run in the name of each file.
+FILES = (".json", ".md", ".png", "-journal.jsonl", "-stages.md", "-tuned.json")
+FAILED, USAGE, UNFINISHED = 1, 2, 3
 
 
-def _build(real: bool, scratch: str) -> Step:
-    # CMake and ninja are installed beside Python.
-    path = f"PATH={Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    command = [path, sys.executable, "setup.py", "build_ext"]
-    if real:
-        return Step("build", [*command, "--inplace"])
-    elsewhere = ["CUDAARCHS=90-real", *command, "--build-lib", scratch, "--build-temp", scratch]
-    return Step("build", elsewhere, "" if os.environ.get("CUDACXX") or shutil.which("nvcc") else "no nvcc")
+def identity(kind: str) -> str:
+    """Results go together only if this is the same for all: the kind of GPU, the versions and the package's source."""
+    patterns = ("fusedloss/**/*.py", "kernels/*.py", "kernels/configs.json", "csrc/*", "CMakeLists.txt")
+    source = b"".join(path.read_bytes() for pattern in patterns for path in sorted(ROOT.glob(pattern)))
+    return f"{machine.name(kind)}. {machine.versions(kind)}. Source {hashlib.sha256(source).hexdigest()[:12]}."
 
 
-def stages(kind: str, out: Path, scratch: str) -> Iterator[Stage]:
-    """Checks share the machine. The sweep and the benchmarks have it to themselves, and the latter all time left."""
-    deadline, real = time.monotonic() + TOTAL_SECONDS, kind == "gpu"
-    python = [sys.executable, "-u", "-m"]
-    pytest = [*python, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    workers = ["-n", str(min(len(os.sched_getaffinity(0)), 16))]
-    yield Stage(45, [_build(real, scratch)])
-    checks = [
-        Step("info", [*python, "fusedloss", "info"]),
-        Step("verify", [*python, "fusedloss", "verify", "--json", *([] if real else ["-k", "mse"])]),
-        Step(
-            "accuracy", ["OMP_NUM_THREADS=1", *pytest, *NATIVE_TESTS, *(workers if real else ["-k", REHEARSED_TESTS])]
-        ),
+def open_journal(kind: str, out: Path, resume: Path | None) -> Journal:
+    """Go on from the results in `resume`, or else from those in `out`. Results of another identity are left out."""
+    folder, current = resume or out, identity(kind)
+    earlier = Journal.at(folder, kind).status("run").detail
+    if earlier == current:
+        print(f"Resuming from {folder}. To repeat a finished stage, give a new folder.")
+    elif earlier or resume:
+        print(f"Starting afresh: {folder} holds {f'results of {earlier}' if earlier else 'no journal.'}")
+    if earlier != current or not folder.samefile(out):
+        for name in (kind + ending for ending in FILES):
+            (out / name).unlink(missing_ok=True)
+            if earlier == current and (folder / name).exists():
+                # Only the contents are copied, because the originals may be read-only.
+                shutil.copyfile(folder / name, out / name)
+    journal = Journal.at(out, kind)
+    journal.add(Row("run", "", "started", current))
+    return journal
+
+
+def _targets(kind: str, out: Path) -> str:
+    saved = out / f"{kind}.json"
+    return report.targets_table(report.load(saved)) if saved.exists() else "No case has been timed."
+
+
+def _turn(stage: Stage, again: bool, deadline: float, journal: Journal) -> None:
+    """Run what is left of a stage. A first turn also retries what failed before. A second has no limits of its own."""
+    due = [
+        step
+        for step in summary.steps_of(stage)
+        if summary.unfinished(step, journal) or (not again and not step.prepares and summary.failed(step, journal))
     ]
-    yield Stage(120, checks)
-    # The GPU tests take most of the device's memory, so they run one by one. Without a GPU they skip themselves.
-    gpu_tests = Step("gpu-tests", [*pytest, "-m", "gpu", "tests"])
-    yield Stage(100, [gpu_tests, _sanitizer("memcheck", real), _sanitizer("racecheck", real)])
-    where = ["--kind", kind, "--out", str(out)]
-    yield Stage(110, [Step("sweep", [*python, "bench", "sweep", *where])])
-    left = deadline - time.monotonic()
-    limits = ["--seconds", f"{left - LAST_CASE_SECONDS:.0f}", "-k", "" if real else REHEARSED_BENCHMARKS]
-    yield Stage(left, [Step("benchmarks", [*python, "bench", *where, *limits])])
+    for together in stage if due else []:
+        chosen = [step for step in together if step in due or step.prepares]
+        if not chosen or deadline - time.monotonic() < LEAST_SECONDS:
+            continue
+        print(f"Running {', '.join(step.name for step in chosen)}", flush=True)
+        if again:
+            chosen = [step if step.prepares else step._replace(seconds=math.inf) for step in chosen]
+        else:
+            for step in chosen:
+                journal.retry_failed(step.name)
+        steps.run(chosen, deadline, journal)
+        for step in chosen:
+            print(f"  {step.name}: {summary.progress(step, journal)}", flush=True)
 
 
-def _keep_json(outcome: Outcome, description: dict[str, str], path: Path) -> Outcome:
-    try:
-        result = json.loads(outcome.stdout)
-    except json.JSONDecodeError:
-        return outcome if outcome.failed else outcome._replace(status="failed to print JSON")
-    path.write_text(json.dumps({**description, "result": result}, indent=1) + "\n", encoding="utf-8")
-    return outcome._replace(stdout="")
+def run(plan: Mapping[str, Stage], names: Sequence[str], kind: str, out: Path, deadline: float) -> int:
+    """Give each named stage a turn, and then each that was cut another. Returns the exit status."""
+    journal, page, tuned = Journal.at(out, kind), out / f"{kind}-stages.md", out / f"{kind}-tuned.json"
+
+    def save() -> None:
+        page.write_text(summary.markdown(plan, journal), encoding="utf-8")
+        # The sweep writes this only after its retest. On a fresh machine it comes from an earlier run.
+        if kind == "gpu" and tuned.exists():
+            shutil.copyfile(tuned, tuning.TUNED_FILE)
+
+    with contextlib.suppress(KeyboardInterrupt):
+        for again in (False, True):
+            for name in names:
+                save()
+                _turn(plan[name], again, deadline, journal)
+                if name == "headline" and not again:
+                    print(f"\n{_targets(kind, out)}\n", flush=True)
+    save()
+    print(f"\n{_targets(kind, out)}\n\n{summary.overview(plan, journal)}\n")
+    ran = [step for name in names for step in summary.steps_of(plan[name])]
+    failed = [step.name for step in ran if summary.failed(step, journal)]
+    left = [step.name for step in ran if summary.unfinished(step, journal)]
+    print(f"Failed: {', '.join(failed)}. See {page.name}." if failed else "No step failed.")
+    if left:
+        print(f"Not finished: {', '.join(left)}. Run this again with --resume and a folder that holds these results.")
+    return FAILED if failed else UNFINISHED if left else 0
 
 
-def run(plan: Iterable[Stage], kind: str, description: dict[str, str], out: Path) -> int:
-    """Save the summary and the log as each step ends. Returns 1 if any step failed."""
-    heading = ". ".join(description.values()) + "."
-    outcomes: list[Outcome] = []
-    log, summary = heading + "\n", ""
-    for stage in plan:
-        print(f"Running {', '.join(step.name for step in stage.steps)} for at most {stage.seconds:.0f} s", flush=True)
-        for outcome in steps.run(stage):
-            if outcome.name == "verify":
-                outcome = _keep_json(outcome, description, out / f"{kind}-verify.json")
-            outcomes.append(outcome)
-            print(f"  {outcome.name}: {outcome.status} ({outcome.seconds:.0f} s)", flush=True)
-            log += f"\n==== {outcome.name}: {outcome.status}\n"
-            log += outcome.stdout[-LOG_CHARACTERS:] + outcome.stderr[-LOG_CHARACTERS:]
-            rows = [(done.name, done.status, f"{done.seconds:.0f}") for done in outcomes]
-            summary = f"# Steps\n\n{heading}\n\n{table(['Step', 'Outcome', 'Seconds'], rows)}\n"
-            (out / f"{kind}-log.txt").write_text(log, encoding="utf-8")
-            (out / f"{kind}-steps.md").write_text(summary, encoding="utf-8")
-    failed = [outcome.name for outcome in outcomes if outcome.failed]
-    print(f"\n{summary}\n" + (f"Failed: {', '.join(failed)}. See {kind}-log.txt." if failed else "No step failed."))
-    return int(bool(failed))
-
-
-def main(kind: str, out: Path) -> int:
+def main(kind: str, out: Path, names: Sequence[str], resume: Path | None, seconds: float | None) -> int:
+    deadline = time.monotonic() + (TOTAL_SECONDS if seconds is None else seconds)
     with tempfile.TemporaryDirectory() as scratch:
-        return run(stages(kind, out.resolve(), scratch), kind, machine.describe(kind), out)
+        plan = {"build": [[stages.build(kind, Path(scratch))]], **stages.stages(kind, out, Path(scratch))}
+        if unknown := [name for name in names if name not in plan]:
+            print(f"No stage is called {unknown[0]!r}. Choose from: {', '.join(plan)}", file=sys.stderr)
+            return USAGE
+        # Every run builds, since the machine may be fresh.
+        open_journal(kind, out, resume).add(Row("build", "", "pending"))
+        if kind == "gpu":
+            # If the build fails, a library of some earlier source must not stand in for it.
+            LIBRARY_PATH.unlink(missing_ok=True)
+        return run(plan, [name for name in plan if name in ("build", *(names or plan))], kind, out, deadline)

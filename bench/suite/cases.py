@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fusedloss.catalog import FAMILIES
 
-from .textbook import OPERATORS
+from .textbook import OPERATORS, RHO
 from .workloads import WORKLOADS
 
 ROBUST = ("pseudo_huber", "cauchy", "tukey_biweight", "barron")
@@ -39,12 +39,27 @@ class Case(NamedTuple):
     upstream: str = "one"
     # Whether torch.compile of the eager code is among the rivals.
     compiles: bool = False
+    # Of ours. Checks of the kernels ask for "triton", which never falls back.
+    backend: str = "auto"
 
     @property
     def name(self) -> str:
         options = [getattr(self, field) for field in ("way", "layout", "upstream")]
         unusual = [option for option in options if option not in self._field_defaults.values()]
         return "-".join([self.loss, size_name(self.elements), self.dtype, *unusual])
+
+    @property
+    def rivals(self) -> set[str]:
+        """Whom ours is timed against. A report must know that of a case that has not run, too."""
+        if self.way == "compiled":
+            return {"compiled"}
+        if self.way in ("nn", "nn_function", "special", "numpy"):
+            return {{"special": "eager", "numpy": "scipy"}.get(self.way, "torch")}
+        rivals = {"reference" if self.loss in FAMILIES and self.loss not in RHO else "eager"}
+        # In float16 torch's operators round 1/n to 0, and the gradient with it.
+        if self.loss in OPERATORS and self.dtype != "float16":
+            rivals.add("torch")
+        return rivals | {"compiled"} if self.compiles else rivals
 
 
 class Scale(NamedTuple):
@@ -71,9 +86,9 @@ SCALES = {
 }
 
 
-def _cross(losses: Iterable[str], sizes: Iterable[int], **options: Iterable[Any]) -> Iterator[Case]:
-    for size, loss, *values in itertools.product(sizes, losses, *options.values()):
-        yield Case(loss, size)._replace(**dict(zip(options, values, strict=True)))
+def _cross(losses: Iterable[str], sizes: Iterable[int], **options: Iterable[str]) -> Iterator[Case]:
+    for size, loss, values in itertools.product(sizes, losses, itertools.product(*options.values())):
+        yield Case(loss, size, **dict(zip(options, values, strict=True)))  # type: ignore[arg-type]
 
 
 def _default(scale: Scale) -> Iterator[Case]:

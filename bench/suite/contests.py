@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy
 import scipy.special
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import fusedloss
+from fusedloss import selection
 from fusedloss.catalog import FAMILIES
 from fusedloss.engine.adaptive import log_partition
 
@@ -22,6 +24,10 @@ Loss = Callable[..., Tensor]
 # In place of the defaults at which a formula turns into a cheaper one.
 PARAMETERS = {"alpha": 0.5, "quantile": 0.9, "expectile": 0.9}
 TAIL = 0.05
+
+
+class NotOurs(Exception):
+    """The call would fall back to code that is not what the case is meant to time."""
 
 
 class Contest(NamedTuple):
@@ -49,17 +55,17 @@ def _inputs(case: Case, device: torch.device, shape: Sequence[int] = ()) -> tupl
     return tensor().requires_grad_(), tensor(), draw
 
 
-def parameters(family: str) -> dict[str, Any]:
+def parameters(family: str) -> dict[str, float]:
     module = FAMILIES[family].module
     defaults = module()  # type: ignore[call-arg]
     return {p.name: PARAMETERS.get(p.name, getattr(defaults, p.name)) for p in module.family.parameters}
 
 
-def _ours(case: Case, family: str, **options: Any) -> Loss:
+def _ours(case: Case, family: str, **options: object) -> Loss:
     """It takes y_pred and target, and `mask` and `weights` by keyword."""
     function, module = FAMILIES[family]
-    options = parameters(family) | options
-    return partial(function, **options) if case.way == "function" else module(**options)
+    options = {**parameters(family), "backend": case.backend, **options}
+    return partial(function, **options) if case.way == "function" else module(**options)  # type: ignore[arg-type]
 
 
 def _family(case: Case, device: torch.device) -> Contest:
@@ -71,8 +77,7 @@ def _family(case: Case, device: torch.device) -> Contest:
         contenders["eager"] = lambda y_pred, target: rho(target - y_pred, *values).mean()
     else:
         contenders["reference"] = _ours(case, case.loss, backend="torch")
-    # In float16 torch's operators round 1/n to 0, and the gradient with it.
-    if case.loss in textbook.OPERATORS and case.dtype != "float16":
+    if "torch" in case.rivals:
         contenders["torch"] = textbook.OPERATORS[case.loss][0]
     return Contest((y_pred, target), contenders, (y_pred,))
 
@@ -94,7 +99,7 @@ def _special(case: Case, device: torch.device) -> Contest:
     if not arrays:
         return Contest((r,), {"ours": ours, "eager": lambda r: textbook.RHO[case.loss](r, 1.0)}, (r,))
 
-    def on_arrays(function: Callable[..., Any]) -> Loss:
+    def on_arrays(function: Callable[[numpy.ndarray], numpy.ndarray]) -> Loss:
         return lambda r: torch.from_numpy(function(r.numpy()))
 
     theirs = partial(getattr(scipy.special, case.loss), 1.0)
@@ -152,32 +157,36 @@ def _adaptive(case: Case, device: torch.device) -> Contest:
     channels = case.loss == "adaptive_channels"
     y_pred, target, _ = _inputs(case, device, image_shape(case.elements, 4, 16) if channels else ())
     # Far from the optimum, so that the parameters' gradients are not lost in cancellation.
-    ours = fusedloss.AdaptiveRobustLoss(0.5, 0.25, shape=(1, 16, 1, 1) if channels else ()).to(device)
+    ours = fusedloss.AdaptiveRobustLoss(0.5, 0.25, shape=(1, 16, 1, 1) if channels else (), backend=case.backend)
+    ours, log_z = ours.to(device), textbook.lookup(log_partition, 2.0, device)
 
     def eager(y_pred: Tensor, target: Tensor) -> Tensor:
         alpha, scale = 2 * ours.latent_alpha.sigmoid(), F.softplus(ours.latent_scale) + 1e-8
-        return (textbook.barron(target - y_pred, alpha, scale) + (scale.log() + log_partition(alpha))).mean()
+        return textbook.barron(target - y_pred, alpha, scale).mean() + (scale.log() + log_z(alpha)).mean()
 
     return Contest((y_pred, target), {"ours": ours, "eager": eager}, (y_pred, *ours.parameters()))
 
 
 def _cvar(case: Case, device: torch.device) -> Contest:
+    if device.type == "cuda" and (problem := selection.library_problem()):
+        raise NotOurs(f"ours would be a sort in torch, because {problem}")
     over = "sample" if case.loss == "cvar_samples" else "element"
     y_pred, target, _ = _inputs(case, device, (128, case.elements // 128) if over == "sample" else ())
     if case.loss == "cvar":
-        ours, topk = partial(fusedloss.functional.cvar, alpha=TAIL), partial(textbook.worst_mean, alpha=TAIL)
-        return Contest((y_pred,), {"ours": ours, "eager": topk}, (y_pred,))
+        ours = partial(fusedloss.functional.cvar, alpha=TAIL, backend=case.backend)
+        return Contest((y_pred,), {"ours": ours, "eager": partial(textbook.worst_mean, alpha=TAIL)}, (y_pred,))
 
     def eager(y_pred: Tensor, target: Tensor) -> Tensor:
         losses = F.huber_loss(y_pred, target, reduction="none")
         return textbook.worst_mean(losses.mean(1) if over == "sample" else losses, TAIL)
 
-    return Contest((y_pred, target), {"ours": fusedloss.CVaRLoss(TAIL, "huber", over=over), "eager": eager}, (y_pred,))
+    module = fusedloss.CVaRLoss(TAIL, "huber", over=over, backend=case.backend)
+    return Contest((y_pred, target), {"ours": module, "eager": eager}, (y_pred,))
 
 
 def _workload(case: Case, device: torch.device) -> Contest:
     inputs, ours, plain = WORKLOADS[case.loss](case.elements, device)
-    return Contest(inputs, {"ours": ours, "eager": plain}, inputs[:1])
+    return Contest(inputs, {"ours": partial(ours, backend=case.backend), "eager": plain}, inputs[:1])
 
 
 def _training(case: Case, device: torch.device) -> Contest:
@@ -190,7 +199,9 @@ def _training(case: Case, device: torch.device) -> Contest:
         "eager": lambda features, target: textbook.RHO["pseudo_huber"](target - model(features), 1.0).mean(),
     }
     inputs = (draw.normal(batch, 64), draw.normal(batch, 4096))
-    return Contest(inputs, contenders, tuple(model.parameters()), torch.optim.Adam(model.parameters()))
+    # On a GPU the fused Adam is the fastest, and only a capturable one can be replayed.
+    optimizer = torch.optim.Adam(model.parameters(), fused=device.type == "cuda", capturable=device.type == "cuda")
+    return Contest(inputs, contenders, tuple(model.parameters()), optimizer)
 
 
 _BY_WAY = {"nn": _nn, "nn_function": _nn, "special": _special, "numpy": _special}

@@ -1,17 +1,19 @@
 """Measure one contest: check that its contenders agree, then time them beside a copy."""
 
 import itertools
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedloss.engine import dispatch
+from fusedloss.kernels import tuning
 
 from .cases import UPSTREAMS, Case
 from .contests import Contest, Loss
-from .timing import Clock, Step, Timing, peak_bytes, race
+from .timing import Clock, Step, Timing, capture, peak_bytes, race, race_graphs
 
 # A loss scale, which keeps float16 gradients of a long mean out of the subnormals.
 CHECKED_UPSTREAM = 2.0**15
@@ -33,10 +35,26 @@ class Result(NamedTuple):
     # Beyond the inputs, the result and the gradients.
     peak_bytes: dict[str, int]
     floor_bytes: int | None
+    # The timings again, by replay of a CUDA graph.
+    replays: Mapping[str, Timing] = {}
+    # Why a GPU's result has no replays.
+    replay_fault: str = ""
+    # A checksum of the tuned table that ours ran under. 0 stands for the defaults.
+    table: int = 0
 
     def speedup(self, rival: str) -> float:
         """Over "copy", this is the share of copy bandwidth."""
         return self.timings[rival].median / self.timings["ours"].median
+
+    def replayed(self) -> "Result":
+        """The same with the host's time taken out. A rival keeps its wall time if that is the shorter."""
+        best = {name: min(replay, self.timings[name], key=lambda t: t.median) for name, replay in self.replays.items()}
+        return self._replace(timings=best | {"ours": self.replays["ours"]})
+
+
+def table_checksum(device: torch.device) -> int:
+    table = tuning.tuned_for(device)
+    return zlib.crc32(repr(table).encode()) if table else 0
 
 
 def outputs(loss: Loss, contest: Contest, backward: bool = True) -> tuple[Tensor, ...]:
@@ -84,11 +102,11 @@ def _floor_bytes(inputs: Sequence[Tensor], results: Sequence[Tensor]) -> int:
     return read + written + (read + value.nbytes if gradients and value.dim() else 0)
 
 
-def measure(case: Case, contest: Contest, rounds: int, clock: Clock, batch_seconds: float) -> Result:
+def measure(case: Case, contest: Contest, rounds: int, clock: Clock, batch_seconds: float, replay: bool) -> Result:
     first, backward = contest.inputs[0], case.upstream != "forward"
     device = first.device
     # An earlier case may have taught the functions to stop predicting.
-    dispatch._shared_hints.clear()
+    dispatch.forget()
     ours = outputs(contest.contenders["ours"], contest, backward)
     steps = {}
     for name, loss in contest.contenders.items():
@@ -108,4 +126,14 @@ def measure(case: Case, contest: Contest, rounds: int, clock: Clock, batch_secon
         source = torch.arange(floor // 8, dtype=torch.float32, device=device)
         destination = source.clone()
         steps["copy"] = lambda: destination.copy_(source)
-    return Result(case, tuple(first.shape), race(steps, device, rounds, clock, batch_seconds), peaks, floor)
+    timings = race(steps, device, rounds, clock, batch_seconds)
+    result = Result(case, tuple(first.shape), timings, peaks, floor, table=table_checksum(device))
+    if not replay:
+        return result
+    graphs = {}
+    for name, step in steps.items():
+        try:
+            graphs[name] = capture(step, device)
+        except RuntimeError as error:
+            return result._replace(replay_fault=f"{name}: {error}".splitlines()[0])
+    return result._replace(replays=race_graphs(graphs, device, rounds, batch_seconds))

@@ -4,23 +4,28 @@ import gc
 import math
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import pytest
 import torch
+from pytest_benchmark.fixture import BenchmarkFixture
 
 from .. import machine
 from . import cases, contests, plot, report
 from .measure import measure
-from .timing import BATCH_SECONDS, Step
+from .timing import BATCH_SECONDS, Step, own_stream
 
 # Inputs, the copy's buffers, and the temporaries of the hungriest eager rival.
 BYTES_PER_ELEMENT = 80
 ROUNDS = {"cpu": 9, "gpu": 7, "rehearsal": 2}
+# Each failed capture ends the session. After this many the rest are timed by the wall clock alone.
+MOST_REPLAY_FAULTS = 3
 
 
-def test_case(case: cases.Case, suite: "Suite", benchmark: Any, record_property: Any) -> None:
+def test_case(
+    case: cases.Case, suite: "Suite", benchmark: BenchmarkFixture, record_property: Callable[[str, str], None]
+) -> None:
     if time.monotonic() > suite.deadline:
         pytest.skip("out of time")
     if case.elements * BYTES_PER_ELEMENT > suite.memory:
@@ -37,20 +42,28 @@ def test_case(case: cases.Case, suite: "Suite", benchmark: Any, record_property:
 
     kind = suite.run.kind
     batch_seconds = BATCH_SECONDS / 100 if kind == "rehearsal" else BATCH_SECONDS
-    result = measure(case, contests.build(case, suite.device), ROUNDS[kind], clock, batch_seconds)
-    suite.run.results.append(result)
+    results = suite.run.results
+    replay = kind != "cpu" and sum(bool(result.replay_fault) for result in results) < MOST_REPLAY_FAULTS
+    result = measure(case, contests.build(case, suite.device), ROUNDS[kind], clock, batch_seconds, replay)
+    results[:] = [*(earlier for earlier in results if earlier.case != case), result]
     record_property("result", report.one_line(result))
+    if result.replay_fault:
+        raise RuntimeError(f"no CUDA graph of {result.replay_fault}")
+
+
+def node_id(case: cases.Case) -> str:
+    """pytest's name for a case."""
+    return f"bench/suite/session.py::test_case[{case.name}]"
 
 
 class Suite:
     """The pytest plugin that supplies the cases and keeps their results."""
 
-    def __init__(self, kind: str, full: bool, out: Path, seconds: float) -> None:
+    def __init__(self, run: report.Run, chosen: list[cases.Case], out: Path, seconds: float = math.inf) -> None:
         self.deadline = time.monotonic() + seconds
-        self.cases, self.device, self.stem = cases.select(kind, full), machine.device_for(kind), out / kind
-        self.run = report.Run(kind, machine.describe(kind), [], {})
+        self.run, self.cases, self.device, self.stem = run, chosen, machine.device_for(run.kind), out / run.kind
         host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self.memory = torch.cuda.mem_get_info()[0] if kind == "gpu" else host_memory // 2
+        self.memory = torch.cuda.mem_get_info()[0] if run.kind == "gpu" else host_memory // 2
 
     @pytest.fixture
     def suite(self) -> "Suite":
@@ -65,27 +78,42 @@ class Suite:
         return None
 
     def pytest_runtest_makereport(self, item: pytest.Function, call: pytest.CallInfo[None]) -> None:
-        if call.excinfo is not None:
-            skipped = call.excinfo.errisinstance(pytest.skip.Exception)
-            reason = str(call.excinfo.value) if skipped else f"failed with {call.excinfo.typename}"
-            self.run.missing[item.callspec.id] = reason
-        elif call.when == "call":
-            self.save()
+        if call.when != "call":
+            return
+        name, raised = item.callspec.id, call.excinfo
+        if any(result.case.name == name for result in self.run.results):
+            self.run.missing.pop(name, None)
+        elif raised is not None:
+            explained = raised.errisinstance((pytest.skip.Exception, contests.NotOurs))
+            self.run.missing[name] = str(raised.value) if explained else f"failed with {raised.typename}"
+        self.save()
+        if raised is not None and raised.errisinstance(RuntimeError) and self.run.kind != "cpu":
+            item.session.shouldfail = "after a CUDA error or a broken capture, later times could not be trusted"
 
     def save(self) -> None:
-        self.stem.with_suffix(".json").write_text(report.as_json(self.run), encoding="utf-8")
-        self.stem.with_suffix(".md").write_text(report.markdown(self.run), encoding="utf-8")
+        for suffix, text in ((".json", report.as_json(self.run)), (".md", report.markdown(self.run))):
+            # A run that is killed here must leave the earlier results whole.
+            draft = self.stem.with_suffix(".draft")
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(self.stem.with_suffix(suffix))
 
 
-def main(kind: str, out: Path, full: bool = False, keyword: str = "", seconds: float = math.inf) -> int:
-    """Write `kind`.md, .json and .png into `out`, and return pytest's exit status."""
-    suite = Suite(kind, full, out, seconds)
+def run_cases(suite: Suite, *arguments: str) -> int:
+    """Write the run's .md, .json and .png, and return pytest's exit status. `arguments` are pytest's."""
     options = ["-v", "--no-header", "--tb=short", "--assert=plain", "--disable-warnings", "-p", "no:cacheprovider"]
     # pytest's log handlers would switch on torch.compile's slow trace log.
     options += ["-p", "no:logging", "-o", "addopts=", "--benchmark-quiet", "--benchmark-disable-gc"]
-    status = pytest.main([__file__, "-k", keyword, *options], plugins=[suite])
+    with own_stream(suite.device):
+        status = pytest.main([__file__, *options, *arguments], plugins=[suite])
     if suite.run.results:
         suite.save()
         plot.save(suite.run, suite.stem.with_suffix(".png"))
-        print(f"\n{suite.run.machine['hardware']}\n\n{report.targets_table(suite.run)}\n\nSee {suite.stem}.md")
     return int(status)
+
+
+def main(kind: str, out: Path, full: bool = False, keyword: str = "", seconds: float = math.inf) -> int:
+    run = report.Run(kind, machine.describe(kind), [], {}, full)
+    status = run_cases(Suite(run, cases.select(kind, full), out, seconds), "-k", keyword)
+    if run.results:
+        print(f"\n{run.machine['hardware']}\n\n{report.targets_table(run)}\n\nSee {out / kind}.md")
+    return status

@@ -1,11 +1,12 @@
 """The project's speed and memory targets, held against a run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from fusedloss.catalog import FAMILIES
 
-from .cases import ADAPTIVE, CVAR, ROBUST, SCALES
+from .cases import ADAPTIVE, CVAR, ROBUST, SCALES, Case, select
 from .measure import Result
 from .workloads import WORKLOADS
 
@@ -15,7 +16,9 @@ MB = 10**6
 class Verdict(NamedTuple):
     subject: str
     target: str
+    coverage: str
     measured: str = ""
+    replayed: str = ""
     # Where several cases are held to the target, the worst.
     case: str = ""
     outcome: str = "not measured"
@@ -31,6 +34,15 @@ class Lead(NamedTuple):
     gpu: float
     way: str = "module"
     dtype: str = "float32"
+
+    def covers(self, case: Case, kind: str) -> bool:
+        wanted = (SCALES[kind].headline, self.dtype, self.way, "dense")
+        return (
+            (case.elements, case.dtype, case.way, case.layout) == wanted
+            and case.loss in self.losses
+            and case.upstream in ("one", "steady")
+            and self.rival in {"copy", *case.rivals}
+        )
 
 
 LEADS = [
@@ -48,77 +60,104 @@ LEADS = [
 ]
 
 
-def _judge(subject: str, target: str, findings: Iterable[tuple[float, str, Result]]) -> Verdict:
-    """Each finding is the share of its allowance that a case used, and the words for what was measured."""
-    ranked = sorted(findings, key=lambda finding: -finding[0])
-    if not ranked:
-        return Verdict(subject, target)
-    used, measured, worst = ranked[0]
-    missed = sum(finding[0] > 1 for finding in ranked)
-    outcome = "met" if used <= 1 else "**missed**" + (f" in {missed} of {len(ranked)}" if len(ranked) > 1 else "")
-    return Verdict(subject, target, measured, worst.case.name, outcome)
+class Target(NamedTuple):
+    subject: str
+    wording: str
+    # Whether a case is held to it.
+    covers: Callable[[Case], bool]
+    # The share of its allowance that a result used, and the words for what was measured. None if it cannot say yet.
+    find: Callable[[Result], tuple[float, str] | None]
+    # Whether it is about time, so that a replay can tell the host's part from the device's.
+    timed: bool = True
 
 
-def _lead(lead: Lead, results: list[Result], kind: str) -> Verdict:
+def _lead(lead: Lead, kind: str) -> Target:
     show = "{:.0%}".format if lead.rival == "copy" else "{:.2f}×".format
     least = lead.gpu if kind == "gpu" else lead.cpu
     if least is None:
-        return Verdict(lead.subject, f"{show(lead.gpu)} on a GPU")
-    wanted = (SCALES[kind].headline, lead.dtype, lead.way, "dense")
-    findings = (
-        (least / r.speedup(lead.rival), show(r.speedup(lead.rival)), r)
-        for r in results
-        if (r.case.elements, r.case.dtype, r.case.way, r.case.layout) == wanted
-        and r.case.loss in lead.losses
-        and r.case.upstream != "varying"
-        and lead.rival in r.timings
+        return Target(lead.subject, f"{show(lead.gpu)} on a GPU", lambda case: False, lambda result: None)
+    return Target(
+        lead.subject,
+        show(least),
+        lambda case: lead.covers(case, kind),
+        lambda result: (least / result.speedup(lead.rival), show(result.speedup(lead.rival))),
     )
-    return _judge(lead.subject, show(least), findings)
 
 
-def _memory(results: list[Result], kind: str) -> Iterator[Verdict]:
+def _memory(subject: str, losses: Sequence[str], kind: str, more: str = "") -> Target:
     limit = (2 if kind == "gpu" else 32) * MB
-    large = [r for r in results if r.case.elements >= SCALES[kind].headline and r.case.way != "compiled"]
 
-    def findings(losses: Sequence[str]) -> Iterator[tuple[float, str, Result]]:
-        for r in large:
-            if r.case.loss in losses and r.case.way not in ("special", "numpy"):
-                items = 4 * r.case.elements if r.case.loss in ("cvar", "cvar_elements") else 0
-                allowed = limit + items * 17 / 16
-                yield r.peak_bytes["ours"] / allowed, f"{r.peak_bytes['ours'] / MB:.1f} of {allowed / MB:.0f} MB", r
+    def covers(case: Case) -> bool:
+        large = case.elements >= SCALES[kind].headline
+        return large and case.loss in losses and case.way not in ("compiled", "special", "numpy")
 
+    def find(result: Result) -> tuple[float, str]:
+        items = 4 * result.case.elements if result.case.loss in ("cvar", "cvar_elements") else 0
+        peak, allowed = result.peak_bytes["ours"], limit + items * 17 / 16
+        return peak / allowed, f"{peak / MB:.1f} of {allowed / MB:.0f} MB"
+
+    return Target(subject, f"{limit // MB} MB{more}", covers, find, timed=False)
+
+
+def _smaller(subject: str, rival: str, kind: str) -> Target:
+    def covers(case: Case) -> bool:
+        return case.elements < SCALES[kind].headline and rival in case.rivals
+
+    def find(result: Result) -> tuple[float, str]:
+        ours, allowed = result.timings["ours"].median, 1.25 * result.timings[rival].median + 30e-6
+        return ours / allowed, f"{ours * 1e6:,.0f} µs where {allowed * 1e6:,.0f} are allowed"
+
+    return Target(subject, "at most 1.25× + 30 µs", covers, find)
+
+
+def _growth(results: list[Result], kind: str) -> Target:
+    times, size = {result.case: result.timings["ours"].median for result in results}, SCALES[kind].uncached
+
+    def find(result: Result) -> tuple[float, str] | None:
+        tenth = times.get(result.case._replace(elements=size))
+        growth = None if tenth is None else result.timings["ours"].median / tenth
+        return None if growth is None else (growth / 12, f"{growth:.1f}×")
+
+    return Target("Time for ten times the elements", "at most 12×", lambda c: c.elements == 10 * size, find, False)
+
+
+def _judge(target: Target, results: list[Result], planned: Iterable[Case]) -> Verdict:
+    """A target is met only once every case that is held to it has been measured. One case is enough to miss it."""
+    cases = {case for case in planned if case.upstream != "forward" and target.covers(case)}
+    findings = [(*found, r) for r in results if r.case in cases and (found := target.find(r))]
+    coverage = f"{len(findings)} of {len(cases)} measured" if cases else ""
+    if not findings:
+        return Verdict(target.subject, target.wording, coverage)
+    _, measured, worst = max(findings, key=lambda finding: finding[0])
+    missed = [result for used, _, result in findings if used > 1]
+
+    def by_replay(result: Result) -> tuple[float, str] | None:
+        return target.find(result.replayed()) if target.timed and result.replays else None
+
+    outcome = "met" if len(findings) == len(cases) else "undecided"
+    if missed:
+        outcome = "**missed**" + (f" in {len(missed)} of {len(findings)}" if len(findings) > 1 else "")
+        causes = Counter("kernel" if found[0] > 1 else "host" for result in missed if (found := by_replay(result)))
+        outcome += "".join(f", {count} by the {cause}" for cause, count in sorted(causes.items()))
+    _, replayed = by_replay(worst) or (0, "")
+    return Verdict(target.subject, target.wording, coverage, measured, replayed, worst.case.name, outcome)
+
+
+def headline(kind: str) -> list[Case]:
+    """The cases of a default run that decide the targets in LEADS."""
+    return [case for case in select(kind, full=False) if any(lead.covers(case, kind) for lead in LEADS)]
+
+
+def verdicts(results: list[Result], kind: str, full: bool = False) -> list[Verdict]:
+    """The targets are for forward plus backward. A run that was filtered or cut still answers for all its cases."""
     sums = [*FAMILIES, *ADAPTIVE, "masked", "learned_delta", *(name for name in WORKLOADS if name != "diffusion")]
-    yield _judge("Peak memory beyond inputs and gradient, full means", f"{limit // MB} MB", findings(sums))
-    yield _judge("The same for CVaR", f"{limit // MB} MB + 17/16 of the items", findings(CVAR))
-
-
-def _smaller(results: list[Result], kind: str, rival: str, subject: str) -> Verdict:
-    findings = []
-    for r in results:
-        if r.case.elements < SCALES[kind].headline and rival in r.timings:
-            ours, allowed = r.timings["ours"].median, 1.25 * r.timings[rival].median + 30e-6
-            findings.append((ours / allowed, f"{ours * 1e6:,.0f} µs where {allowed * 1e6:,.0f} are allowed", r))
-    return _judge(subject, "at most 1.25× + 30 µs", findings)
-
-
-def _growth(results: list[Result], kind: str) -> Verdict:
-    times = {r.case: r.timings["ours"].median for r in results if r.case.elements == SCALES[kind].uncached}
-    findings = []
-    for r in results:
-        tenth = r.case._replace(elements=r.case.elements // 10)
-        if tenth in times:
-            growth = r.timings["ours"].median / times[tenth]
-            findings.append((growth / 12, f"{growth:.1f}×", r))
-    return _judge("Time for ten times the elements", "at most 12×", findings)
-
-
-def verdicts(results: list[Result], kind: str) -> list[Verdict]:
-    """The targets are for forward plus backward."""
-    results = [result for result in results if result.case.upstream != "forward"]
-    return [
-        *(_lead(lead, results, kind) for lead in LEADS),
-        *_memory(results, kind),
-        _smaller(results, kind, "eager", "Any smaller size, against eager code"),
-        _smaller(results, kind, "torch", "Any smaller size, against torch's own operator"),
+    targets = [
+        *(_lead(lead, kind) for lead in LEADS),
+        _memory("Peak memory beyond inputs and gradient, full means", sums, kind),
+        _memory("The same for CVaR", CVAR, kind, " + 17/16 of the items"),
+        _smaller("Any smaller size, against eager code", "eager", kind),
+        _smaller("Any smaller size, against torch's own operator", "torch", kind),
         _growth(results, kind),
     ]
+    planned = select(kind, full)
+    return [_judge(target, results, planned) for target in targets]

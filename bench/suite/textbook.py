@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# A number or a tensor.
-Value = Any
+Value = float | Tensor
 
 
 def huber(r: Tensor, delta: Value) -> Tensor:
@@ -27,8 +25,23 @@ def tukey_biweight(r: Tensor, c: Value) -> Tensor:
 
 
 def barron(r: Tensor, alpha: Value, scale: Value) -> Tensor:
-    b = abs(alpha - 2)
+    b = (alpha - 2).abs() if isinstance(alpha, Tensor) else abs(alpha - 2)
     return b / alpha * (((r / scale) ** 2 / b + 1) ** (alpha / 2) - 1)
+
+
+def lookup(function: Callable[[Tensor], Tensor], end: float, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """`function` on [0, end], interpolated in a table that stays on the device, as Barron's own code does for log Z."""
+    pieces = 2**14
+    exact = function(torch.linspace(0, end, pieces + 1, dtype=torch.float64))
+    values, rises = exact.to(device, torch.float32), exact.diff().to(device, torch.float32)
+
+    def interpolated(x: Tensor) -> Tensor:
+        position = x * (pieces / end)
+        piece = position.detach().flatten().long().clamp(max=pieces - 1)
+        # Indexing with a 0-d tensor would read it on the host.
+        return (values[piece] + rises[piece] * (position.flatten() - piece)).view_as(x)
+
+    return interpolated
 
 
 def worst_mean(losses: Tensor, alpha: float) -> Tensor:

@@ -1,22 +1,25 @@
 """Time several steps against each other, and weigh their memory."""
 
+import contextlib
 import math
 import statistics
 import timeit
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 Key = TypeVar("Key")
-Step = Callable[[], Any]
+Step = Callable[[], object]
 # Runs each batch once, in order, and returns their durations in seconds.
 Clock = Callable[[list[Step]], list[float]]
 
 # Long enough that starting and draining a GPU's queue is under 1% of a batch.
 BATCH_SECONDS = 0.01
+# Steps in one CUDA graph: enough to outlast its launch, and a whole number of every cycle of upstream gradients.
+GRAPH_STEPS = 6
 
 
 class Timing(NamedTuple):
@@ -58,6 +61,47 @@ def race(
         key: Timing(*statistics.quantiles([d / repeats[i] for d in durations[i :: len(steps)]], method="inclusive"))
         for i, key in enumerate(steps)
     }
+
+
+@contextlib.contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
+    """Leave the default stream, which cannot be captured. Autograd ties each leaf to the stream that first used it."""
+    with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
+        yield
+
+
+def capture(step: Step, device: torch.device) -> Step:
+    """GRAPH_STEPS of a warm step as one CUDA graph, inside `own_stream`. A rehearsal on the CPU gets a plain loop.
+
+    The graph does not keep the step's tensors alive. It raises RuntimeError if the step cannot be captured.
+    """
+
+    def steps() -> None:
+        for _ in range(GRAPH_STEPS):
+            step()
+
+    if device.type != "cuda":
+        return steps
+    # A wait for the device would break the capture, and a broken capture leaves torch's allocator unfit to go on.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        steps()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream(device)):
+        steps()
+    # The first replay also uploads the graph.
+    graph.replay()
+    return graph.replay
+
+
+def race_graphs(
+    graphs: Mapping[Key, Step], device: torch.device, rounds: int, batch_seconds: float
+) -> dict[Key, Timing]:
+    """The time of one step in each of these captures. No Python runs in a replay, so this is the device's time."""
+    timings = race(graphs, device, rounds, plain_clock, batch_seconds)
+    return {key: Timing(*(seconds / GRAPH_STEPS for seconds in timing)) for key, timing in timings.items()}
 
 
 def peak_bytes(step: Step, device: torch.device) -> int:
