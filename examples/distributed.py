@@ -10,6 +10,9 @@ import argparse
 
 import torch
 import torch.distributed as dist
+
+# DDP and the optimisers import this. Imported after `init_process_group`, it would keep the group alive for good.
+import torch.distributed.nn
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel

@@ -1,17 +1,20 @@
 """`torch.compile`, `torch.export` and the other tracers."""
 
+import itertools
 import math
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import fusedloss
 from fusedloss import functional
 
 from .families import INF, module, names, usual
 from .test_derivatives import PAIRS
+from .test_reference_range import SCALES, weighted_mse
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -73,6 +76,72 @@ def test_inductor_with_dynamic_shapes():
     assert_compiles_once(Everything(), "inductor")
 
 
+class Tail(torch.nn.Module):
+    def forward(self, x):
+        return functional.cvar(x * x, k=3)
+
+
+def assert_inductor_keeps(tails):
+    """Each of `tails` ranks the squares of half-precision values, which Inductor would rather recompute than store."""
+
+    def together(*inputs):
+        return sum(tail(x) for tail, x in zip(tails, inputs, strict=True))
+
+    compiled = torch.compile(together, fullgraph=True)
+    for _ in range(20):
+        # Neighbours are far enough apart that no rounding can change their order.
+        values = [1.05 ** (torch.randperm(64)[:, None] - 60 + torch.rand(())) for _ in tails]
+        inputs = [x.to((torch.bfloat16, torch.float16)[i % 2]).requires_grad_() for i, x in enumerate(values)]
+        found, expected = (torch.autograd.grad(f(*inputs), inputs) for f in (compiled, together))
+        torch.testing.assert_close(found, expected, rtol=0.03, atol=0)
+
+
+def test_inductor_differentiates_the_tail_that_it_ranked(device):
+    exported = torch.export.export(Tail(), (torch.ones(64, 1, dtype=torch.bfloat16),))
+    assert ("fusedloss" in str(exported.graph)) == (device.type == "cuda")
+    samples, zero = fusedloss.CVaRLoss(3 / 64, "mae"), torch.zeros(1, 1, dtype=torch.float16)
+    tails = [
+        exported.run_decompositions({}).module(),
+        Tail(),
+        lambda x: functional.cvar(x * x, k=3, backend="torch"),
+        lambda x: samples(x * x, zero),
+        lambda x: checkpoint(lambda x: functional.cvar(x * x, mask=x > 0, k=3), x, use_reentrant=False),
+    ]
+    assert_inductor_keeps(tails)
+
+
+def test_a_memory_budget_changes_no_ranking():
+    with torch._functorch.config.patch(activation_memory_budget=0.3):
+        assert_inductor_keeps([Tail()])
+
+
+def test_a_compiled_tail_under_vmap():
+    tails = torch.func.vmap(torch.func.grad(lambda x, mask: functional.cvar(x, 0.4, mask)))
+    inputs = torch.randn(3, 9), torch.rand(3, 9) < 0.7
+    torch.testing.assert_close(torch.compile(tails, backend="aot_eager", fullgraph=True)(*inputs), tails(*inputs))
+
+
+def test_a_compiled_mean_does_not_depend_on_the_scale_of_its_weights():
+    compiled = torch.compile(functional.mse_loss, fullgraph=True)
+    for dtype, r, w in SCALES:
+        torch.testing.assert_close(*weighted_mse(dtype, r, w, mse=compiled), rtol=1e-5, atol=0)
+
+
+def test_compiled_autograd_on_an_eager_loss(backend, monkeypatch):
+    # The compiler would trace the function that poisons fresh buffers.
+    monkeypatch.undo()
+    adaptive = fusedloss.AdaptiveRobustLoss(backend=backend)
+    for c in (1.0, 3.0):
+        y_pred, target = torch.randn(4, 3, requires_grad=True), torch.randn(4, 3)
+        losses = adaptive, fusedloss.CauchyLoss(c, dim=1, backend=backend), fusedloss.CVaRLoss(0.5, backend=backend)
+        eager, value = (sum(loss(y_pred, target).sum() for loss in losses) * c for _ in range(2))
+        variables = [y_pred, *adaptive.parameters()]
+        adaptive.zero_grad()
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda value: value.backward(), backend="eager")(value)
+        torch.testing.assert_close([x.grad for x in variables], torch.autograd.grad(eager, variables))
+
+
 def test_compiled_cvar_uses_our_selection():
     counter = CompileCounterWithBackend("eager")
     torch.compile(fusedloss.CVaRLoss(), backend=counter, fullgraph=True)(*batch(5))
@@ -120,6 +189,25 @@ def test_an_exported_second_derivative():
     inputs = torch.tensor([0.0, 0.5, -3.0], dtype=torch.float64, requires_grad=True), torch.zeros(3)
     exported = torch.export.export(fusedloss.BarronLoss(0.5), inputs).module()
     assert torch.autograd.gradgradcheck(exported, inputs)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tracer", ["export", "jit"])
+def test_a_recorded_derivative_is_right_or_nan(tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
+
+    class Cauchy(torch.nn.Module):
+        def forward(self, r, c):
+            return functional.cauchy_loss(r.new_zeros(2), r, c, torch.tensor([True, False]))
+
+    inputs = torch.tensor([0.7, math.nan], requires_grad=True), torch.tensor(1.0, requires_grad=True)
+    recorded = torch.jit.trace(Cauchy(), inputs) if tracer == "jit" else torch.export.export(Cauchy(), inputs).module()
+    for path in itertools.product(range(2), repeat=4):
+        found, expected = recorded(*inputs), Cauchy()(*inputs)
+        for order, i in enumerate(path, 1):
+            found, expected = (torch.autograd.grad(x.sum(), inputs[i], create_graph=True)[0] for x in (found, expected))
+            assert (order > 2 and found.isnan().any()) or torch.allclose(found, expected, atol=1e-6), path[:order]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,8 +1,10 @@
 """Three processes on gloo, with uneven and empty shards, end where one process would."""
 
 import copy
-import datetime
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedloss
+
+from . import ranks
+from .test_reference_range import SCALES, weighted_mse
 
 LOSSES = {
     "weighted mean": lambda **o: fusedloss.WeightedHuberLoss(**o),
@@ -48,10 +53,27 @@ def train(model, rank):
     return values, list(model.parameters())
 
 
-def check_rank(rank, store):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1"}
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 3, rank)
+def check_range(rank, backend):
+    for dtype, r, w in SCALES:
+        mine = slice(*[(0, 1), (1, 1), (1, 4)][rank])
+        (value, *gradients), expected = weighted_mse(dtype, r, w, mine, group=dist.group.WORLD, backend=backend)
+        torch.testing.assert_close([value, *(x / 3 for x in gradients)], expected, rtol=1e-5, atol=0)
+    options = {"group": dist.group.WORLD, "backend": backend}
+    huge, zero = torch.full((1,), 1.5e308, dtype=torch.float64), torch.zeros(1)
+    for weights in (None, torch.full_like(huge, 1e300)):
+        value = fusedloss.functional.l1_loss(huge, zero, weights=weights, **options)
+        assert value.item() == pytest.approx(1.5e308)
+    many = torch.full((10**4,), 1e35)
+    assert fusedloss.functional.l1_loss(many * 0, zero + 2, weights=many, **options).item() == pytest.approx(2)
+    # One rank's weights add up to 0, and another's are all 0 or masked. Their sums and gradients still count.
+    weights = torch.tensor([[1.0, -1], [0, 1e38], [1, 1]])[rank].mul(1e-20).requires_grad_()
+    value = fusedloss.functional.l1_loss(torch.tensor([5.0, 1]), zero, weights < 1, weights, **options)
+    value.backward()
+    assert value.item() == pytest.approx(5)
+    assert (weights.grad * 1e-20).tolist() == pytest.approx([0, 0 if rank == 1 else -6], abs=1e-5)
+
+
+def check_rank(rank):
     group = dist.group.WORLD
     for name, build in LOSSES.items():
         # Ranks on different backends must still agree on what they exchange.
@@ -73,6 +95,13 @@ def check_rank(rank, store):
     assert mse(torch.full((1000,), 1e18), torch.zeros(1)).item() == pytest.approx(1e36)
     assert torch.compile(mse, backend="eager")(torch.full((2,), float(rank)), torch.zeros(2)) == pytest.approx(5 / 3)
 
+    for backend in ("auto", "torch"):
+        check_range(rank, backend)
+    value, y_pred.grad = mse(y_pred[:1], torch.zeros(1)), None
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        value.backward()
+    assert y_pred.grad.tolist() == [4, 0]
+
     with pytest.raises(ValueError, match="first derivatives only"):
         torch.autograd.grad(mse(y_pred, torch.zeros(2)), y_pred, create_graph=True)
     with pytest.raises(ValueError, match="eager mode only"):
@@ -80,9 +109,34 @@ def check_rank(rank, store):
     for options in ({"reduction": "none"}, {"dim": 0}):
         with pytest.raises(ValueError, match="group needs a full 'mean' or 'sum'"):
             fusedloss.functional.mse_loss(y_pred, y_pred, group=group, **options)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def test_three_ranks_train_like_one_process(tmp_path):
-    torch.multiprocessing.spawn(check_rank, (tmp_path / "store",), nprocs=3)
+    ranks.run(check_rank, 3, tmp_path)
+
+
+EAGER_CALLS = """
+import sys, weakref, torch, fusedloss
+import torch.distributed as dist
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+world = weakref.ref(dist.group.WORLD)
+y_pred, values = torch.randn(40_000, 2, requires_grad=True), []
+inputs = y_pred, torch.zeros(1, 1), y_pred > -1, torch.rand(40_000)
+for backend in ("auto", "torch"):
+    for grouped in (False, True):
+        for build in (fusedloss.BarronLoss, fusedloss.AdaptiveRobustLoss, fusedloss.CVaRLoss):
+            values.append(build(group=world() if grouped else None, backend=backend)(*inputs))
+        values.append(fusedloss.functional.cvar(y_pred, 0.1, group=world() if grouped else None, backend=backend))
+values += [fusedloss.nn.HuberLoss()(y_pred, y_pred * 0), fusedloss.special.huber(y_pred.abs(), y_pred).sum()]
+sum(values).backward(retain_graph=True)
+assert "torch._dynamo" not in sys.modules
+dist.destroy_process_group()
+assert world() is None
+"""
+
+
+def test_eager_calls_neither_import_the_compiler_nor_keep_the_group():
+    subprocess.run(
+        [sys.executable, "-c", EAGER_CALLS], cwd=Path(__file__).parents[1], env=os.environ | ranks.LOOPBACK, check=True
+    )

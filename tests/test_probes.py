@@ -37,6 +37,15 @@ def test_is_eager():
             assert probes.is_eager() == expected
 
 
+def test_is_traced():
+    def traced(_):
+        return probes.is_traced()
+
+    assert not probes.is_traced() and not seen_under(lambda f: torch.func.grad(f)(X), traced)
+    assert seen_under(lambda f: make_fx(f)(X), traced)
+    assert seen_under(lambda f: torch.compile(f, backend="eager", fullgraph=True)(X), traced)
+
+
 def test_transform_depth():
     assert probes.transform_depth() == 0
     assert seen_under(lambda f: torch.func.vmap(torch.func.grad(f))(X), lambda _: probes.transform_depth()) == 2
@@ -77,5 +86,10 @@ def test_nested_forward_ad():
 
 
 def test_never_compiled():
-    inner = probes.never_compiled(lambda x: x + torch.compiler.is_compiling())
-    assert torch.compile(lambda x: inner(x), backend="eager")(X).tolist() == [1, 1]
+    def below(x):
+        return x + torch.compiler.is_compiling()
+
+    inner = probes.never_compiled(lambda x: below(x) + torch.compiler.is_compiling())
+    for _ in range(2):
+        assert torch.compile(lambda x: inner(x) + torch.compiler.is_compiling(), backend="eager")(X).tolist() == [2, 2]
+        torch.compiler.reset()

@@ -95,6 +95,51 @@ def test_checkpointing_keeps_no_gradient_from_forward(engine):
     assert value.grad_fn.early == []
 
 
+HOOKS = {
+    "half": (lambda x: (x.half(), x.dtype), lambda packed: packed[0].to(packed[1])),
+    "left in bfloat16": (lambda x: x.bfloat16() if x.is_floating_point() else x.detach(), lambda x: x),
+}
+TAILS = {
+    "cvar": lambda x, backend: fusedloss.functional.cvar(x, k=30, backend=backend),
+    "masked": lambda x, backend: fusedloss.functional.cvar(x, 0.01, x > 1.1, tail="exact", backend=backend),
+    "samples": lambda x, backend: fusedloss.CVaRLoss(0.01, "mae", backend=backend)(x, x.new_zeros(1, 1), x > 1.1),
+    "elements": lambda x, backend: fusedloss.CVaRLoss(0.01, "mae", over="element", backend=backend)(
+        x, x.new_zeros(1, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("hooks", HOOKS)
+@pytest.mark.parametrize("name", TAILS)
+def test_hooks_that_round_change_no_ranking(name, hooks, backend):
+    # In half precision many of these would tie. Some do as they are.
+    x = (1 + torch.randint(4000, (2, 1500)) / 8000).T.requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(*HOOKS[hooks]):
+        value = TAILS[name](x, backend)
+    torch.testing.assert_close(*(torch.autograd.grad(v, x) for v in (value, TAILS[name](x, backend))))
+
+
+@pytest.mark.parametrize("name", TAILS)
+def test_a_checkpoint_that_recomputes_other_values_changes_no_ranking(name, backend):
+    x = (2 + torch.rand(200, 2)).requires_grad_()
+    noises = [torch.rand(200, 2), torch.zeros(200, 2)]
+    value = checkpoint(lambda x: TAILS[name](x + noises.pop(), backend), x, use_reentrant=False)
+    torch.testing.assert_close(*(torch.autograd.grad(v, x) for v in (value, TAILS[name](x, backend))))
+
+
+def test_a_nan_reaches_every_gradient_of_a_checkpointed_tail(backend):
+    x = torch.tensor([1.0, torch.nan, 3], requires_grad=True)
+    checkpoint(TAILS["cvar"], x, backend, use_reentrant=False).backward()
+    assert x.grad.isnan().all()
+
+
+def test_hooks_that_round_change_no_count(backend):
+    x = torch.ones(70_000, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(*HOOKS["half"]):
+        value = fusedloss.functional.l1_loss(x, torch.zeros(1), x > 0, backend=backend)
+    torch.testing.assert_close(torch.autograd.grad(value, x)[0] * 70_000, x.detach())
+
+
 def changing_steps(backend, steps, seed):
     generator = random.Random(seed)
     losses = [fusedloss.PseudoHuberLoss(backend=backend), fusedloss.WeightedL1Loss(dim=(1, 2), backend=backend)]
@@ -114,11 +159,11 @@ def test_changing_shapes_compile_a_bounded_number_of_kernels():
 
 def test_changing_shapes_leave_memory_flat():
     changing_steps("auto", 300, 0)
-    dispatch._routes.clear()
+    dispatch.forget()
     gc.collect()
     before = len(gc.get_objects())
     changing_steps("auto", 10_000, 1)
     assert len(dispatch._routes) <= 512
-    dispatch._routes.clear()
+    dispatch.forget()
     gc.collect()
     assert len(gc.get_objects()) - before < 500

@@ -144,11 +144,16 @@ def _expansion(rule: _Rule, keep: Tensor | None, spare: Tensor | None, variables
         # An infinite residual is its own step. That is of use where it leaves an infinite ρ unchanged.
         result = result + torch.where((change == 0) | (change == rho), change, 0)
     steps = {i: torch.where(regular, step, 0) for i, step in steps.items()}
-    for point, weight in _QUADRATURE[probes.transform_depth() // 2]:
+    points = _QUADRATURE[probes.transform_depth() // 2]
+    for point, weight in points:
         along = [x + point * steps[i] if i in steps else x for i, x in enumerate(fixed)]
         part = _parts(rule, both(keep, regular), None, spare, along)
         for i, step in steps.items():
             result = result + part(1 + i, weight * step)
+    if probes.is_recorded():
+        # Nothing bounds the order that will be asked of a recorded program. At 0, this power and its derivatives are
+        # 0 as far as the quadrature is exact, and NaN from there on.
+        result = result + abs(sum(steps.values())) ** (2 * len(points) + 0.5)
     return result
 
 

@@ -1,5 +1,9 @@
-"""The `torch.autograd.Function`s around the plans."""
+"""The `torch.autograd.Function`s around the plans.
 
+A sweep cannot be traced, so compiled autograd breaks its graph at each backward here and runs it as it is.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,19 +14,29 @@ from . import probes, reference
 from .families import IDENTITY
 from .plan import Plan
 
+Select = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
-def _save(ctx: Any, plan: Plan, operands: list[Any], *extra: Tensor) -> None:
-    ctx.save_for_backward(*[operands[slot] for slot in plan.saved], *extra)
-    for slot in plan.saved:
+
+def _save(ctx: Any, plan: Plan, operands: list[Any], hooked: bool, *extra: Tensor) -> None:
+    slots, ctx.dtypes = plan.saved, None
+    if hooked:
+        # A saved-tensor hook may round what it is given, or compute it anew. Counts and rankings must stay exact.
+        slots = [slot for slot in slots if slot not in (DENOMINATOR, CENTER, ITEMS, CUT)]
+        ctx.dtypes = [x.dtype for x in (*[operands[slot] for slot in slots], *extra)]
+    ctx.save_for_backward(*[operands[slot] for slot in slots], *extra)
+    for slot in slots:
         operands[slot] = None
-    ctx.plan, ctx.numbers = plan, operands
+    ctx.plan, ctx.slots, ctx.unsaved = plan, slots, operands
 
 
 def _restore(ctx: Any) -> tuple[Plan, list[Any], tuple[Tensor, ...]]:
-    plan, operands, saved = ctx.plan, ctx.numbers.copy(), ctx.saved_tensors
-    for slot, tensor in zip(plan.saved, saved, strict=False):
+    slots, operands, saved = ctx.slots, ctx.unsaved.copy(), ctx.saved_tensors
+    if ctx.dtypes is not None:
+        # The sweeps are made for forward's dtypes, which a hook need not give back.
+        saved = [tensor.to(dtype) for tensor, dtype in zip(saved, ctx.dtypes, strict=True)]
+    for slot, tensor in zip(slots, saved, strict=False):
         operands[slot] = tensor
-    return plan, operands, saved[len(plan.saved) :]
+    return ctx.plan, operands, saved[len(slots) :]
 
 
 def needs_torch(upstream: Tensor) -> bool:
@@ -65,8 +79,9 @@ class Loss(torch.autograd.Function):
         if plan.count is not None:
             operands[DENOMINATOR] = plan.denominator(operands)
         sums = 1 + plan.counts + len(plan.early)
+        hooked = probes.has_saved_tensor_hooks()
         # Checkpointing is there to save memory between forward and backward, so it gets no early gradient.
-        if plan.fused is None or hint is None or probes.has_saved_tensor_hooks():
+        if plan.fused is None or hint is None or hooked:
             outputs, ctx.early = plan.value(operands), []
         else:
             outputs, record = plan.fused.sweep(operands).forward(operands, hint)
@@ -75,10 +90,11 @@ class Loss(torch.autograd.Function):
             operands[DENOMINATOR] = outputs[1]
         if plan.centers:
             operands[CENTER] = outputs[0].clone()
-        _save(ctx, plan, operands, *outputs[1 + plan.counts : sums])
+        _save(ctx, plan, operands, hooked, *outputs[1 + plan.counts : sums])
         return outputs[0]
 
     @staticmethod
+    @probes.never_compiled
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         plan, operands, sums = _restore(ctx)
         # The first backward takes the early gradients away. If the context still held them, autograd would copy them.
@@ -95,7 +111,7 @@ class Loss(torch.autograd.Function):
         return _late_backward(plan, operands, upstream, gradients)
 
 
-def rank(plan: Plan, operands: list[Any], select: reference.Select) -> Tensor:
+def rank(plan: Plan, operands: list[Any], select: Select) -> Tensor:
     """The tail's value. The items and their cut are left in `operands` for backward."""
     count = None
     items = operands[TARGET]
@@ -117,19 +133,33 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
 
 
+def _sides(items: Tensor, cut: Tensor) -> tuple[Tensor, Tensor]:
+    """A ranking in one byte for each item: 0 below the threshold, 1 at it and 2 above it, and the cut for those."""
+    sides = (items >= cut[0]).to(torch.int8).add_(items > cut[0])
+    # Unlike an assignment, the clamp keeps a NaN.
+    return sides, torch.cat([cut[:1].clamp(1, 1), cut[1:]])
+
+
 class Cvar(torch.autograd.Function):
     """The tail of a loss's items. Backward compares the very items that forward ranked."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, select: reference.Select, *inputs: Any) -> Tensor:
-        operands = [*inputs, *plan.padding]
+    def forward(ctx: Any, plan: Plan, select: Select, *inputs: Any) -> Tensor:
+        operands: list[Any] = [*inputs, *plan.padding]
         value = rank(plan, operands, select)
-        _save(ctx, plan, operands)
+        hooked = probes.has_saved_tensor_hooks()
+        if hooked:
+            # The hooks are there to save memory and will not get the items, so those are kept in their smallest form.
+            operands[ITEMS], operands[CUT] = _sides(operands[ITEMS], operands[CUT])
+        _save(ctx, plan, operands, hooked)
         return value
 
     @staticmethod
+    @probes.never_compiled
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         plan, operands, _ = _restore(ctx)
+        if operands[ITEMS].dtype == torch.int8:
+            operands[ITEMS] = operands[ITEMS].to(plan.problem.result_dtype)
         if needs_torch(upstream):
             return _torch_backward(plan, operands, upstream)
         return _late_backward(plan, operands, upstream, [None] * len(plan.problem.extents))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import selection
 from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, TARGET, UPSTREAM, Job, Operands
-from . import autograd, blocked, operators, probes, reference
+from . import autograd, blocked, operators, probes, ranking, reference, sharded
 from .families import IDENTITY, Family, Parameter
 from .hints import Hint
 from .plan import Engine, Plan
@@ -172,7 +172,7 @@ def loss(
     route = _route(family, inputs, reduction, dim, backend, alone, False)
     plan = route.plan
     if plan is None:
-        return reference.loss(route.problem, inputs)
+        return (sharded.loss if sharded.among(inputs) else reference.loss)(route.problem, inputs)
     _fill_numbers(route, inputs)
     denominator = inputs[DENOMINATOR]
     if DENOMINATOR in plan.needs:
@@ -197,7 +197,7 @@ def psi(family: Family, inputs: list[Any], backend: str) -> Tensor:
     """ψ of the residuals in the target's slot: the backward of their loss for an upstream gradient of 1."""
     route = _route(family, inputs, "none", None, backend, "r", False)
     if route.plan is None or route.plan.needs or route.problem.result_dtype != inputs[TARGET].dtype:
-        return reference.psi(route.problem, inputs)
+        return (sharded.psi if sharded.among(inputs) else reference.psi)(route.problem, inputs)
     plan = Plan(route.problem, inputs, [TARGET], route.plan.engine)
     _fill_numbers(route, inputs)
     operands = inputs + plan.padding
@@ -215,15 +215,21 @@ def cvar(
     def select(items: Tensor, count: Tensor | None) -> tuple[Tensor, Tensor]:
         if group is not None:
             return selection.select_across(items, count, tail, group)
-        if plan is not None:
-            return selection.select(items, count, tail)
-        if backend != "torch" and torch.compiler.is_compiling():
-            return selection.select_traced(items, count, tail)
-        return selection.select_torch(items, count, tail)
+        return selection.select(items, count, tail)
+
+    def rank(items: Tensor, count: Tensor | None) -> ranking.Ranking:
+        return ranking.rank(items, count, tail, backend == "torch") if group is None else (items, *select(items, count))
 
     if plan is None:
-        return reference.cvar(route.problem, inputs, select)
-    if family is IDENTITY and route.device is None and group is None and inputs[MASK] is None:
+        problem = route.problem
+        if sharded.among(inputs):
+            # Every rank gathers the items and selects from all of them.
+            items, mask = sharded.whole(sharded.loss(problem, inputs)), sharded.whole(inputs[MASK])
+            return sharded.replicated(reference.cvar(problem, items, mask, rank), inputs)
+        return reference.cvar(problem, reference.loss(problem, inputs), inputs[MASK], rank)
+    is_bare = family is IDENTITY and route.device is None and group is None and inputs[MASK] is None
+    # `topk` would hand its indices to any saved-tensor hooks.
+    if is_bare and not probes.has_saved_tensor_hooks():
         value = operators.short_tail(inputs[TARGET], tail)
         if value is not None:
             return value

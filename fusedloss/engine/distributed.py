@@ -7,12 +7,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import selection
-from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, WEIGHTS
-from . import dispatch, probes, reference
+from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, TARGET, WEIGHTS
+from . import dispatch, probes, reference, sharded
 from .analytic import detached
 from .families import UNIT, Family
 from .hints import Hint
-from .problem import describe
+from .problem import Problem, describe
+
+# A mean's sum and denominator can both lie outside the range of float64, and no rank knows the others' sizes. So they
+# are exchanged times 2 to the power of each of these, and the largest pair that is still finite is used.
+_LEVELS = range(900, -2700, -900)
 
 
 class _Joined(torch.autograd.Function):
@@ -53,28 +57,63 @@ def _local_denominator(family: Family, inputs: list[Any], normalize: str, backen
     return dispatch.loss(UNIT, counted, "sum", None, backend, None)
 
 
-@probes.never_compiled
-def loss(family: Family, inputs: list[Any], reduction: str, group: Any, backend: str, hint: Hint | None) -> Tensor:
-    """The global sum or mean, with one all-reduce of two numbers."""
-    _refuse_transforms()
-    problem = describe(family, inputs, reduction, None, backend)
-    # The local sum is divided by a power of two and multiplied again in float64, so that it cannot overflow between.
-    shrink = 1
-    if problem.normalize != "given":
-        inputs[DENOMINATOR] = shrink = 2 ** problem.slice_size.bit_length()
-    total = dispatch.loss(family, inputs.copy(), "mean", None, backend, hint).double() * shrink
+def _scaled_weights(problem: Problem, mask: Tensor | None, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights over the power of two that brings the largest unmasked one near 1, and that power's exponent."""
+    weights = weights.to(problem.dtype)
+    counted = weights.detach().reshape(problem.extents[WEIGHTS] or ())
+    if mask is not None:
+        counted = torch.where(mask.reshape(problem.extents[MASK] or ()).bool(), counted, 0)
+    exponent = reference.exponent_above(torch.linalg.vector_norm(counted, torch.inf))
+    return weights / exponent.exp2(), exponent
+
+
+def _mean_share(
+    family: Family, inputs: list[Any], problem: Problem, group: dist.ProcessGroup, backend: str, hint: Hint | None
+) -> tuple[Tensor, Tensor]:
+    """A number whose gradient is this rank's part of the global mean's, and that mean."""
+    levels = torch.arange(_LEVELS.start, _LEVELS.stop, _LEVELS.step, dtype=torch.float64, device=inputs[TARGET].device)
+    if problem.normalize == "weights" and problem.slice_size:
+        inputs[WEIGHTS], exponent = _scaled_weights(problem, inputs[MASK], inputs[WEIGHTS])
+        levels += exponent
+    scales = levels.exp2()
+    # The local sum is divided by a power of two, so that it cannot overflow.
+    inputs[DENOMINATOR] = shrink = 2 ** problem.slice_size.bit_length()
+    total = dispatch.loss(family, inputs.copy(), "mean", None, backend, hint).double()
     inputs[DENOMINATOR] = "weights"
     if problem.normalize in ("weights", "valid"):
         count = _local_denominator(family, inputs, problem.normalize, backend).double()
     else:
         count = total.new_full((), problem.slice_size)
-    share = torch.stack([total, count])
-    joined = share.detach().clone()
+
+    joined = torch.stack([total.detach() * (shrink * scales), count.detach() * scales])
     dist.all_reduce(joined, group=group)
-    total, count = _Joined.apply(share, joined, dist.get_world_size(group))
-    if problem.normalize not in (None, "given"):
-        total = reference.divide(total, count)
-    return total.to(problem.dtype, copy=True)
+    finite = joined.isfinite()
+    # If a loss is itself infinite or NaN, no pair is finite, and the denominator alone decides.
+    level = (finite[0] + 2 * finite[1]).argmax()
+    denominator = joined[1].take(level)
+    mean = reference.divide(joined[0].take(level), denominator)
+    portion = reference.divide(scales.take(level), denominator)
+    return total * (shrink * portion) - count * (mean * portion), mean
+
+
+@probes.never_compiled
+def loss(family: Family, inputs: list[Any], reduction: str, group: Any, backend: str, hint: Hint | None) -> Tensor:
+    """The global sum or mean, with one all-reduce of a few numbers."""
+    _refuse_transforms()
+    if sharded.among(inputs):
+        return sharded.replicated(loss(family, [*map(sharded.whole, inputs)], reduction, group, backend, hint), inputs)
+    problem = describe(family, inputs, reduction, None, backend)
+    if problem.normalize in (None, "given"):
+        shrink = 1
+        if problem.normalize is None:
+            # The local sum is divided by a power of two and multiplied again in float64, so that it cannot overflow.
+            inputs[DENOMINATOR] = shrink = 2 ** problem.slice_size.bit_length()
+        share = dispatch.loss(family, inputs, "mean", None, backend, hint).double() * shrink
+        joined = share.detach().clone()
+        dist.all_reduce(joined, group=group)
+    else:
+        share, joined = _mean_share(family, inputs, problem, group, backend, hint)
+    return _Joined.apply(share, joined, dist.get_world_size(group)).to(problem.dtype, copy=True)
 
 
 @probes.never_compiled
@@ -83,5 +122,7 @@ def cvar(
 ) -> Tensor:
     """The tail of all ranks' items."""
     _refuse_transforms()
+    if sharded.among(inputs):
+        return sharded.replicated(cvar(family, [*map(sharded.whole, inputs)], dim, tail, group, backend, alone), inputs)
     value = dispatch.cvar(family, inputs, dim, tail, group, backend, alone)
     return _Joined.apply(value, value.detach(), dist.get_world_size(group))

@@ -1,11 +1,15 @@
 """What torch is doing around a call. The engine's private torch names are all here, each pinned by a test."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
@@ -40,6 +44,11 @@ def is_recorded() -> bool:
     return _is_exporting() or torch.jit.is_tracing()
 
 
+def is_traced() -> bool:
+    """Whether the operations go into a graph, which a compiler may later rearrange."""
+    return torch.compiler.is_compiling() or torch._C._is_tracing() or bool(torch._C._get_dispatch_mode(_PROXY_MODE))
+
+
 def is_eager() -> bool:
     """Whether operations simply run, unseen by any tracer or transform."""
     if torch.compiler.is_compiling() or is_transformed() or torch._C._is_tracing():
@@ -69,6 +78,13 @@ def nested_forward_ad() -> Any:
     return forward_ad._set_fwd_grad_enabled(True)
 
 
-def never_compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return torch._disable_dynamo(function)
+def never_compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`torch.compiler.disable`, with no cost for each call and without importing the compiler.
+
+    That import, after `init_process_group`, would keep the group's threads alive until the process exits.
+    """
+    # The mark makes a graph break at the call. The strategy leaves this frame, and those below it, to Python.
+    function.__dict__["_torchdynamo_disable"] = True
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function

@@ -1,10 +1,13 @@
 """The reference: each loss in whole-tensor torch operations, on any device and under any tracer or transform."""
 
+import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, PRED, TARGET, WEIGHTS
 from . import analytic, probes
@@ -12,6 +15,12 @@ from .analytic import both
 from .elementary import Curve, Value, at_most, indicator, multiply_add, thread, widest
 from .families import Family
 from .problem import Inputs, Problem, check_divisor
+from .ranking import Ranking
+
+# Adds to a sum its counterparts from the other shards of a sharded tensor.
+Pool = Callable[[Tensor], Tensor]
+# More than any number of terms, so that finite terms which are divided by it have a finite sum.
+_HEADROOM = 2.0**64
 
 
 def _aligned(problem: Problem, inputs: Inputs, slot: int) -> Any:
@@ -30,19 +39,32 @@ def _broadcast(problem: Problem, x: Tensor) -> Tensor:
     return x.to(widest(x.device)).expand(problem.shape).to(x.dtype)
 
 
-def _sum(problem: Problem, terms: Tensor) -> Tensor:
+def _sum(problem: Problem, terms: Tensor, pool: Pool | None) -> Tensor:
     """The sum over the reduced axes, of terms that may be broadcast along some of them."""
     total = terms.sum(problem.axes, keepdim=True, dtype=widest(terms.device))
     for axis in problem.axes or ():
         if terms.shape[axis] != problem.shape[axis]:
             total = total * problem.shape[axis]
-    return total
+    return total if pool is None else pool(total)
+
+
+def _saved_exactly() -> AbstractContextManager[None]:
+    """Keep counts and shares from saved-tensor hooks, which may round what they are given, or compute it anew."""
+    hooked = not torch.compiler.is_compiling() and probes.has_saved_tensor_hooks()
+    return saved_tensors_hooks(Tensor.detach, Tensor.detach) if hooked else nullcontext()
+
+
+def exponent_above(size: Tensor) -> Tensor:
+    """That of a power of two just above `size`, as far as its dtype has one. Dividing by such a power is exact."""
+    limit = -math.log2(torch.finfo(size.dtype).tiny)
+    return torch.where(size > 0, size.log2().ceil().clamp(-limit, limit), 0)
 
 
 def divide(total: Tensor, denominator: Tensor) -> Tensor:
     """A mean, which is 0 where there is nothing to average."""
     empty = denominator == 0
-    return torch.where(empty, 0, total / torch.where(empty, 1, denominator))
+    with _saved_exactly():
+        return torch.where(empty, 0, total / torch.where(empty, 1, denominator))
 
 
 def _number_dtype(problem: Problem) -> torch.dtype:
@@ -63,12 +85,13 @@ def psi(problem: Problem, inputs: Inputs) -> Tensor:
     return problem.family.formula(r, *parameters)[1]().to(problem.result_dtype)
 
 
-def loss(problem: Problem, inputs: Inputs) -> Tensor:
+def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
     y_pred, r, mask, weights = (_aligned(problem, inputs, slot) for slot in (PRED, TARGET, MASK, WEIGHTS))
     if y_pred is not None:
         r = _broadcast(problem, r) - _broadcast(problem, y_pred)
     parameters = _parameters(problem, inputs)
 
+    wide = widest(r.device)
     keep, spare = mask, None
     if weights is not None:
         keep = both(mask, weights != 0)
@@ -77,11 +100,14 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
             fixed = analytic.rho(problem.family, r.detach(), analytic.detached(parameters))
             spare = both(mask, weights == 0) & fixed.isfinite()
             keep = keep | spare
-        weights = torch.where(keep, weights, 0)
+        # Products and quotients of float32 numbers all fit in float64. With no wider dtype, the weights are scaled.
+        weights = torch.where(keep, weights, 0).to(wide)
+        if problem.dtype == wide and problem.normalize == "weights":
+            weights = weights / exponent_above(_sum(problem, weights.detach().abs(), pool)).exp2()
 
     denominator = None
     if problem.normalize in ("weights", "valid"):
-        denominator = _sum(problem, weights if problem.normalize == "weights" else mask)
+        denominator = _sum(problem, weights if problem.normalize == "weights" else mask, pool)
     elif problem.extents[DENOMINATOR] is not None:
         denominator = _aligned(problem, inputs, DENOMINATOR)
     elif problem.normalize == "given":
@@ -91,17 +117,22 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
         keep = both(keep, alive)
 
     terms = analytic.rho(problem.family, r, parameters, keep, alive, spare, problem.ranked)
-    if weights is not None:
-        # In float32, backward could overflow between dividing by tiny weights and multiplying by them.
-        terms = weights.to(widest(r.device)) * terms
+    weighted = terms if weights is None else weights * terms
     if problem.axes is None:
-        return terms.to(problem.result_dtype)
-    total = _sum(problem, terms)
+        return weighted.to(problem.result_dtype)
+    total = _sum(problem, weighted, pool)
+    may_overflow = problem.dtype == wide and problem.normalize is not None
+    if may_overflow:
+        # A mean can be finite where its sum is not. Smaller terms serve only then, since tiny ones would lose bits.
+        smaller, fits = terms / _HEADROOM, total.abs() < math.inf
+        total = torch.where(fits, total, _sum(problem, smaller if weights is None else weights * smaller, pool))
     if denominator is not None:
         total = divide(total, denominator)
     elif problem.normalize == "numel":
         # As a tensor, because a tracer cannot branch on a size that depends on the data.
-        total = total / total.new_full((), problem.slice_size).clamp(min=1)
+        total = divide(total, total.new_full((), problem.slice_size))
+    if may_overflow:
+        total = torch.where(fits, total, total * _HEADROOM)
     return total.reshape(problem.result_shape).to(problem.result_dtype, copy=True)
 
 
@@ -118,7 +149,8 @@ def shares(ranked: Tensor, threshold: Value, above: Value, at: Value) -> Tensor:
 def tail_sum(items: Tensor, ranked: Tensor, cut: Tensor) -> Tensor:
     """The differentiable `items`, weighted by the shares of their `ranked` values."""
     share = shares(ranked, *read_cut(cut.to(ranked.dtype)))
-    return (torch.where(share != 0, items.to(share.dtype), 0) * share).sum()
+    with _saved_exactly():
+        return (torch.where(share != 0, items.to(share.dtype), 0) * share).sum()
 
 
 def _stand_in(total: Tensor, value: Tensor) -> Curve:
@@ -127,19 +159,18 @@ def _stand_in(total: Tensor, value: Tensor) -> Curve:
 
 _STAND_IN = Family(_stand_in)
 
-Select = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
-
-def cvar(problem: Problem, inputs: Inputs, select: Select) -> Tensor:
-    """The tail of the items that `problem` describes."""
-    items = loss(problem, inputs)
+def cvar(
+    problem: Problem, items: Tensor, mask: Tensor | None, rank: Callable[[Tensor, Tensor | None], Ranking]
+) -> Tensor:
+    """The tail of `items`, which are the `loss` of `problem`."""
     ranked, count = items.detach(), None
-    mask = _aligned(problem, inputs, MASK)
     if mask is not None:
+        mask = mask.reshape(problem.extents[MASK] or ()).bool()
         valid = (mask.any(problem.axes, keepdim=True) if problem.axes else mask).expand(problem.result_extent)
         ranked = torch.where(valid.reshape(items.shape), ranked, -torch.inf)
         count = valid.sum().to(widest(items.device))
-    value, cut = select(ranked.reshape(-1).contiguous(), count)
-    total = tail_sum(items, ranked.to(problem.dtype), cut)
+    ranked, value, cut = rank(ranked.reshape(-1).contiguous(), count)
+    total = tail_sum(items, ranked.reshape(items.shape).to(problem.dtype), cut)
     # The selection's own value is kept: it is exact where that sum would meet infinities of both signs.
     return analytic.rho(_STAND_IN, total, [value])
