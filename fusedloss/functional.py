@@ -5,7 +5,8 @@ All but `cvar` take these arguments:
 y_pred, target
     Tensors of one rank. Axes of size 1 broadcast on either side.
 the family's parameters
-    Each a number, a 0-d tensor, or a tensor of full rank that broadcasts, such as `[B, 1, 1, 1]` for one per sample.
+    Each a number, a tensor of one element, or a tensor of full rank that broadcasts, such as `[B, 1, 1, 1]` for one
+    per sample. A 0-d tensor may stay on the CPU.
 mask, weights
     They broadcast to the loss's shape, lined up with its leading axes: `[B]` is per sample. An element that is masked
     out (0) or has weight 0 adds exactly 0 to the value and the gradients, even if it holds NaN.
@@ -27,6 +28,7 @@ from torch import Tensor
 
 from . import selection
 from .engine import calls, checks, families
+from .engine.problem import beside
 from .engine.types import Dim, Group, Normalize, Value
 
 __all__ = [
@@ -109,7 +111,7 @@ def huber_loss(
     >>> huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([3.5000, 0.1250, 1.5000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, delta]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, delta)]
     return calls.loss(families.HUBER, inputs, reduction, dim, group, backend)
 
 
@@ -133,7 +135,7 @@ def smooth_l1_loss(
     >>> smooth_l1_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([3.5000, 0.1250, 1.5000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beta]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, beta)]
     return calls.loss(families.SMOOTH_L1, inputs, reduction, dim, group, backend)
 
 
@@ -155,7 +157,7 @@ def pseudo_huber_loss(
     >>> pseudo_huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([3.1231, 0.1180, 1.2361])
     """
-    inputs = [y_pred, target, mask, weights, normalize, delta]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, delta)]
     return calls.loss(families.PSEUDO_HUBER, inputs, reduction, dim, group, backend)
 
 
@@ -177,7 +179,7 @@ def cauchy_loss(
     >>> cauchy_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([2.8332, 0.2231, 1.6094])
     """
-    inputs = [y_pred, target, mask, weights, normalize, c]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, c)]
     return calls.loss(families.CAUCHY, inputs, reduction, dim, group, backend)
 
 
@@ -196,12 +198,12 @@ def tukey_biweight_loss(
 ) -> Tensor:
     """c²/6 · (1 - (1 - (r/c)²)³) up to `c`, then constant. Beyond `c` there is no gradient, so warm up first.
 
-    Beaton and Tukey (1974), The fitting of power series, meaning polynomials.
+    Beaton and Tukey (1974), The fitting of power series, meaning polynomials, illustrated on band-spectroscopic data.
 
     >>> tukey_biweight_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), c=3.0, reduction="none")
     tensor([1.5000, 0.1216, 1.2428])
     """
-    inputs = [y_pred, target, mask, weights, normalize, c]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, c)]
     return calls.loss(families.TUKEY_BIWEIGHT, inputs, reduction, dim, group, backend)
 
 
@@ -228,7 +230,7 @@ def barron_loss(
     >>> barron_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), alpha=-2.0, reduction="none")
     tensor([1.6000, 0.1176, 1.0000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, alpha, scale]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, alpha), beside(y_pred, scale)]
     return calls.loss(families.BARRON, inputs, reduction, dim, group, backend)
 
 
@@ -250,7 +252,7 @@ def log_cosh_loss(
     >>> log_cosh_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([3.3072, 0.1201, 1.3250])
     """
-    inputs = [y_pred, target, mask, weights, normalize, scale]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, scale)]
     return calls.loss(families.LOG_COSH, inputs, reduction, dim, group, backend)
 
 
@@ -274,7 +276,7 @@ def charbonnier_loss(
     >>> charbonnier_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([4.0000, 0.5000, 2.0000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, eps]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, eps)]
     return calls.loss(families.CHARBONNIER, inputs, reduction, dim, group, backend)
 
 
@@ -298,7 +300,7 @@ def quantile_loss(
     >>> quantile_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), quantile=0.75, reduction="none")
     tensor([1.0000, 0.3750, 1.5000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, quantile]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, quantile)]
     return calls.loss(families.QUANTILE, inputs, reduction, dim, group, backend)
 
 
@@ -322,7 +324,7 @@ def expectile_loss(
     >>> expectile_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), expectile=0.75, reduction="none")
     tensor([8.0000, 0.3750, 6.0000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, expectile]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, expectile)]
     return calls.loss(families.EXPECTILE, inputs, reduction, dim, group, backend)
 
 
@@ -347,7 +349,7 @@ def quantile_huber_loss(
     >>> quantile_huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), quantile=0.75, reduction="none")
     tensor([0.8750, 0.0938, 1.1250])
     """
-    inputs = [y_pred, target, mask, weights, normalize, quantile, delta]
+    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, quantile), beside(y_pred, delta)]
     return calls.loss(families.QUANTILE_HUBER, inputs, reduction, dim, group, backend)
 
 

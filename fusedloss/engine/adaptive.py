@@ -1,9 +1,11 @@
 """From the adaptive loss's stored latents to α, scale and the offset log(scale) + log Z(α)."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from ..kernels import tables
 from . import autograd, dispatch, probes
@@ -21,12 +23,28 @@ class Limits(NamedTuple):
     floor: float = SCALE_FLOOR
 
 
+# α, the scale and the offset.
+Transformed = tuple[Tensor, ...]
+
+
+def _series(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The orders and coefficients of log Z's Chebyshev series."""
+    coefficients = torch.tensor(tables.LOG_Z[1], dtype=dtype, device="cpu").to(device, non_blocking=True)
+    return torch.arange(len(coefficients), dtype=dtype, device=device), coefficients
+
+
+# Eager steps share one copy on each device. Autograd could not save a copy that was made in inference mode.
+_kept_series = functools.cache(torch.inference_mode(False)(_series))
+
+
 def log_partition(alpha: Tensor) -> Tensor:
     """log ∫ exp(-ρ(x; α, 1)) dx for α in [0, 2]."""
-    (low, high, middle, radius), series = tables.LOG_Z
+    low, high, middle, radius = tables.LOG_Z[0]
     angle = ((((alpha + low) / (2 + high - alpha)).log() - middle) / radius).acos()
-    orders = torch.arange(len(series), dtype=alpha.dtype, device=alpha.device)
-    return ((angle[..., None] * orders).cos() * torch.tensor(series, dtype=alpha.dtype, device=alpha.device)).sum(-1)
+    # A dispatch mode, such as selective checkpointing's, must see the same operations in every run.
+    kept = probes.is_eager() and probes.is_plain(alpha) and not probes.may_cache_operations()
+    orders, coefficients = (_kept_series if kept else _series)(alpha.dtype, alpha.device)
+    return ((angle[..., None] * orders).cos() * coefficients).sum(-1)
 
 
 def alpha_of(latent: Tensor, limits: Limits, dtype: torch.dtype) -> Tensor:
@@ -39,15 +57,24 @@ def scale_of(latent: Tensor, dtype: torch.dtype) -> Tensor:
     return (torch.nn.functional.softplus(latent.to(widest(latent.device)), threshold=40) + SCALE_FLOOR).to(dtype)
 
 
-def _torch_transform(latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype) -> tuple:
+def _torch_transform(latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype) -> Transformed:
     wide = widest(latent_alpha.device)
     alpha, scale = alpha_of(latent_alpha, limits, dtype), scale_of(latent_scale, wide)
     return alpha, scale.to(dtype), (scale.log() + log_partition(alpha.to(wide))).to(dtype)
 
 
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+    limits: Limits
+    dtype: torch.dtype
+
+
 class _KernelTransform(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype) -> tuple:
+    def forward(
+        ctx: _Context, latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype
+    ) -> Transformed:
         from ..kernels.adaptive import transform
 
         results = [latent_alpha.new_empty(latent_alpha.shape, dtype=dtype) for _ in range(3)]
@@ -61,7 +88,7 @@ class _KernelTransform(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple:
+    def backward(ctx: _Context, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         from ..kernels.adaptive import transform
 
         latents, needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
@@ -80,7 +107,9 @@ class _KernelTransform(torch.autograd.Function):
         return *(next(found) if need else None for need in needs), None, None
 
 
-def transform(latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype, backend: str) -> tuple:
+def transform(
+    latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype, backend: str
+) -> Transformed:
     """The parameters of the family `BARRON_LIKELIHOOD`, in `dtype`."""
     plain = probes.is_eager() and probes.is_plain(latent_alpha) and probes.is_plain(latent_scale)
     if plain and not latent_alpha.is_meta and dispatch.uses_kernels(backend, latent_alpha.device):

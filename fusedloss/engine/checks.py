@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import SupportsInt, TypeGuard
 
 import torch
 from torch import Tensor
@@ -24,16 +24,20 @@ def choice(name: str, value: object, options: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(repr(option) for option in options)}, got {value!r}")
 
 
-def is_integer(value: object) -> bool:
+def is_integer(value: object) -> TypeGuard[SupportsInt]:
     return isinstance(value, (int, numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
 
 
 def tensor(name: str, value: object, *, floating: bool = False) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}; convert it with torch.as_tensor")
-    if value.is_nested or value.layout != torch.strided:
-        kind = "nested" if value.is_nested else value.layout
-        raise TypeError(f"{name} must be a dense tensor, got a {kind} one; convert it with .to_dense() or pad it")
+    if value.is_nested:
+        raise TypeError(
+            f"{name} must be a dense tensor, got a nested one; join its rows with torch.cat({name}.unbind()), "
+            f"or pad it with {name}.to_padded_tensor(0.0) and mask the padding"
+        )
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got a {value.layout} one; convert it with .to_dense()")
     if value.dtype not in (FLOATS if floating else _REALS):
         allowed = "float16, bfloat16, float32 or float64" + ("" if floating else ", an integer or bool")
         raise TypeError(f"{name} must have dtype {allowed}, got {value.dtype}")
@@ -65,7 +69,7 @@ def process_group(group: object) -> None:
         raise TypeError(f"group must be a torch.distributed process group or None, got {type(group).__name__}")
 
 
-def options(reduction: str, dim: Any, normalize: Any, group: Any, backend: str) -> None:
+def options(reduction: str, dim: object, normalize: object, group: object, backend: str) -> None:
     """The options that every loss takes, alone and together."""
     choice("reduction", reduction, REDUCTIONS)
     choice("backend", backend, BACKENDS)
@@ -94,9 +98,9 @@ def tail_fraction(alpha: object) -> float:
     return fraction
 
 
-def tail_length(k: Any) -> int:
+def tail_length(k: object) -> int:
     if not is_integer(k):
         raise TypeError(f"k must be an integer, got {type(k).__name__}")
-    if k < 1:
+    if int(k) < 1:
         raise ValueError(f"k must be at least 1, got {k!r}")
     return int(k)

@@ -6,7 +6,7 @@ import numbers
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import SupportsFloat, TypeGuard
 
 import torch
 from torch import Tensor
@@ -34,8 +34,6 @@ class Parameter:
         low, high = self.bounds(dtype)
         if abs(number) > torch.finfo(dtype).max:
             number = math.inf if number > 0 else -math.inf
-        elif high < 1:
-            number = min(number, high)
         if not low <= number <= high:
             raise ValueError(
                 f"{self.name} must be within [{low:.3g}, {high:.3g}] for {dtype} arithmetic, got {value!r}; "
@@ -44,11 +42,11 @@ class Parameter:
         return number if dtype == torch.float64 or torch.compiler.is_compiling() else ctypes.c_float(number).value
 
 
-def is_real(value: object) -> bool:
+def is_real(value: object) -> TypeGuard[SupportsFloat]:
     return isinstance(value, (int, float, numbers.Real, torch.SymInt, torch.SymFloat)) and not isinstance(value, bool)
 
 
-def real(name: str, value: Any) -> float:
+def real(name: str, value: object) -> float:
     if not is_real(value):
         raise TypeError(f"{name} must be a real number or a tensor, got {type(value).__name__}")
     if isinstance(value, int) and not torch.compiler.is_compiling() and abs(value) > sys.float_info.max:
@@ -61,7 +59,7 @@ def _positive(name: str) -> Parameter:
 
 
 def _level(name: str) -> Parameter:
-    return Parameter(name, "between 0 and 1, both excluded", lambda info: (info.tiny, 1 - info.eps / 2))
+    return Parameter(name, "from 0 to 1", lambda info: (0.0, 1.0))
 
 
 _THRESHOLD = Parameter("delta", "positive (inf is allowed)", lambda info: (info.tiny * info.eps, math.inf))

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from ..kernels.job import DENOMINATOR, MASK, PARAMETERS, PRED, TARGET, WEIGHTS, Shape
 from . import checks
+from .elementary import widest
 from .families import Family, real
+from .types import Dim, Value
 
 # The first slots of `kernels/job.py`: y_pred, target, mask, weights, normalize, then the family's parameters.
 Inputs = Sequence[Any]
+_Value = TypeVar("_Value", bound=Value)
 
 
 class Problem(NamedTuple):
@@ -78,20 +81,23 @@ def _joint_shape(y_pred: Tensor, target: Tensor) -> Shape:
 
 
 def _extent(name: str, tensor: Tensor, shape: Shape, leading: bool) -> Shape:
-    given = tuple(tensor.shape)
-    extent = given + (1,) * (len(shape) - len(given)) if leading or not given else given
+    """The tensor's shape at the loss's rank. A mask or weights line up with the `leading` axes."""
+    extent = given = tuple(tensor.shape)
+    rank = len(shape)
+    if len(given) != rank and all(size == 1 for size in (given[rank:] if leading else given)):
+        extent = (given + (1,) * rank)[:rank]
     if not _fits(extent, shape):
-        rule = "line up with the leading axes of" if leading else "be 0-d, or have the rank of and broadcast to"
+        rule = "line up with the leading axes of" if leading else "have one element, or the rank of and broadcast to"
         raise ValueError(
             f"{name} must {rule} the loss's shape {list(shape)}, got shape {list(given)}; {_suggestion(given, shape)}"
         )
     return extent
 
 
-def _axes(dim: Any, rank: int) -> tuple[int, ...]:
+def _axes(dim: Dim, rank: int) -> tuple[int, ...]:
     if dim is None:
         return tuple(range(rank))
-    given = [int(axis) for axis in (dim if isinstance(dim, (tuple, list)) else (dim,))]
+    given = [int(axis) for axis in (dim if isinstance(dim, Sequence) else (dim,))]
     limit = max(rank, 1)
     if not all(-limit <= axis < limit for axis in given):
         raise ValueError(f"dim must be within [{-limit}, {limit - 1}] for inputs of rank {rank}, got {dim!r}")
@@ -101,7 +107,7 @@ def _axes(dim: Any, rank: int) -> tuple[int, ...]:
     return tuple(axis for axis in range(rank) if axis in axes)
 
 
-def describe(family: Family, inputs: Inputs, reduction: str, dim: Any, backend: str, alone: str = "") -> Problem:
+def describe(family: Family, inputs: Inputs, reduction: str, dim: Dim, backend: str, alone: str = "") -> Problem:
     """Check everything but the parameters' numbers. `alone` names a tensor that is the residual, with no y_pred."""
     y_pred, target, mask, weights, normalize = inputs[: PARAMETERS.start]
     checks.options(reduction, dim, normalize, None, backend)
@@ -140,12 +146,23 @@ def describe(family: Family, inputs: Inputs, reduction: str, dim: Any, backend: 
     return Problem(family, shape, tuple(extents), dtype, dtype, axes, normalize if reduction == "mean" else None)
 
 
+def beside(data: Tensor, parameter: _Value) -> _Value:
+    """The parameter, brought to the device of `data` if it is a 0-d CPU tensor. `describe` judges all else."""
+    if type(parameter) is float or not (isinstance(parameter, Tensor) and isinstance(data, Tensor)):
+        return parameter
+    if data.is_cpu or not parameter.is_cpu or parameter.dim():
+        return parameter
+    dtype = widest(data.device) if parameter.dtype == torch.float64 else parameter.dtype
+    # torch hands a 0-d CPU operand to its kernel by value, whereas a copy would make the host wait.
+    return cast(_Value, torch.zeros((), dtype=dtype, device=data.device) + parameter.to(dtype))
+
+
 def autocasts(tensor: Tensor) -> bool:
     device = tensor.device.type
     return device != "meta" and torch.is_autocast_enabled(device)
 
 
-def check_divisor(value: Any, dtype: torch.dtype) -> float:
+def check_divisor(value: float, dtype: torch.dtype) -> float:
     """A numeric `normalize` as a float that `dtype` can hold."""
     if torch.compiler.is_compiling() and checks.is_integer(value):
         # It may be a symbolic size, which a comparison or `float` would pin to one value.
