@@ -24,7 +24,7 @@ def test_log_z_and_a_fixed_alpha_are_exact(alpha, backend):
     zero = torch.zeros(1, dtype=torch.float64)
     assert loss(zero, zero).item() - math.log(3) == pytest.approx(LOG_Z[alpha], abs=1e-8)
     assert loss.alpha.item() == pytest.approx(alpha, abs=1e-15, rel=0) and not list(loss.parameters())
-    assert loss.float().half().alpha.item() == pytest.approx(alpha, abs=1e-15, rel=0)
+    assert loss.half().alpha.item() == pytest.approx(alpha, abs=1e-15, rel=0)
 
 
 def integrated_log_z(alpha):
@@ -119,6 +119,6 @@ def test_a_learned_alpha_starts_inside_its_bounds():
 def test_the_stored_format_loads(learned):
     loss = AdaptiveRobustLoss(shape=(1, 3), learn_alpha=learned, learn_scale=learned)
     loss.load_state_dict(torch.load(Path(__file__).with_name("stored") / "adaptive_0.1.pt"))
-    assert list(loss.state_dict()) == ["latent_alpha", "latent_scale"]
+    assert list(loss.state_dict()) == ["latent_alpha", "latent_scale", "_extra_state"]
     assert loss.alpha.flatten().tolist() == pytest.approx([0.25, 1.0, 1.5], rel=1e-6)
     assert loss.scale.flatten().tolist() == pytest.approx([0.1, 1.0, 30.0], rel=1e-6)

@@ -136,16 +136,108 @@ def test_setting_a_buffer_keeps_an_averaged_copy_in_step():
     assert (averaged.module.quantile, averaged.module.delta) == (0.75, 2)
 
 
+class Doubled(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+    def right_inverse(self, x):
+        return x / 2
+
+
 def test_a_parametrized_scale():
-    class Doubled(torch.nn.Module):
-        def forward(self, x):
-            return 2 * x
-
-        def right_inverse(self, x):
-            return x / 2
-
     cauchy = fusedloss.CauchyLoss(scale=torch.nn.Parameter(torch.tensor(1.0)))
     torch.nn.utils.parametrize.register_parametrization(cauchy, "c", Doubled())
     cauchy.c = torch.tensor(3.0)
     assert [p.item() for p in cauchy.parameters()] == [1.5]
     torch.testing.assert_close(cauchy(torch.zeros(1), torch.full((1,), 3.0)), torch.tensor(2.0).log())
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.copy,
+        copy.deepcopy,
+        lambda m: pickle.loads(pickle.dumps(m)),
+        lambda m: torch.optim.swa_utils.AveragedModel(m).module,
+        lambda m: copy.deepcopy(torch.nn.Sequential(m))[0],
+    ],
+)
+@pytest.mark.parametrize("name", MODULES)
+def test_a_copy_of_a_compiled_module_runs_itself(name, duplicate):
+    original, y_pred, target = MODULES[name](), torch.randn(6, 3, requires_grad=True), torch.randn(6, 3)
+    original.compile(backend="eager")
+    clone, expected = duplicate(original), MODULES[name]()
+    clone.reduction = expected.reduction = "sum"
+    value = clone(y_pred, target)
+    value.backward()
+    assert value == expected(y_pred, target) and all(x.grad is not None for x in clone.parameters())
+    assert duplicate is copy.copy or all(x.grad is None for x in original.parameters())
+
+
+def test_a_copy_keeps_the_wrapper_of_torch_compile():
+    original = torch.compile(fusedloss.AdaptiveRobustLoss(), backend="eager")
+    assert list(copy.deepcopy(original).state_dict()) == list(original.state_dict())
+
+
+def test_a_parametrized_module_is_copied_and_reset():
+    cauchy = fusedloss.CauchyLoss(torch.nn.Parameter(torch.tensor(2.0)))
+    torch.nn.utils.parametrize.register_parametrization(cauchy, "c", Doubled())
+    cauchy.compile(backend="eager")
+    clone = copy.deepcopy(cauchy)
+    clone.c = torch.tensor(3.0)
+    torch.testing.assert_close(clone(torch.zeros(1), torch.full((1,), 3.0)), torch.tensor(2.0).log())
+    clone.reset_parameters()
+    assert clone.c == cauchy.c == 2
+
+
+def cubed(self, r):
+    return r.abs() ** 3
+
+
+@pytest.mark.parametrize("way", ["subclass", "mixin", "assignment"])
+@pytest.mark.parametrize("method", ["rho", "psi"])
+@pytest.mark.parametrize("cls", [fusedloss.CauchyLoss, fusedloss.AdaptiveRobustLoss, fusedloss.CVaRLoss])
+def test_a_curve_that_forward_would_ignore_is_refused(cls, method, way):
+    if way == "assignment":
+        own = cls()
+        setattr(own, method, lambda r: cubed(own, r))
+    elif way == "mixin":
+        own = type("Own", (type("Mixin", (), {method: cubed}), cls), {})()
+    else:
+        own = type("Own", (cls,), {method: cubed})()
+    with pytest.raises(TypeError, match=f"has its own {method}, which the inherited forward would ignore"):
+        own(torch.zeros(2), torch.ones(2))
+    if method == "rho":
+        with pytest.raises(TypeError, match="has its own rho, which the inherited psi would ignore"):
+            own.psi(torch.ones(2))
+    if cls is fusedloss.CauchyLoss:
+        with pytest.raises(TypeError, match=f"base_loss has its own {method}"):
+            fusedloss.CVaRLoss(base_loss=own)
+
+
+def test_an_adaptive_scale_that_forward_would_ignore_is_refused():
+    class Own(fusedloss.AdaptiveRobustLoss):
+        scale = property(lambda self: self.latent_scale.exp())
+
+    with pytest.raises(TypeError, match="Own has its own scale"):
+        Own()(torch.zeros(2), torch.ones(2))
+
+
+def test_a_subclass_may_use_its_own_rho_in_its_own_forward():
+    class Own(fusedloss.WeightedMSELoss):
+        def rho(self, r):
+            return 2 * super().rho(r)
+
+        def forward(self, y_pred, target):
+            return self.rho(target - y_pred).sum()
+
+    assert Own()(torch.zeros(1), torch.full((1,), 3.0)) == 18
+
+
+@pytest.mark.parametrize("method", ["forward", "__call__"])
+@pytest.mark.parametrize("cls", [fusedloss.WeightedHuberLoss, fusedloss.nn.HuberLoss, torch.nn.HuberLoss])
+def test_cvar_takes_a_subclass_unless_it_computes_something_else(cls, method):
+    y_pred, target = torch.zeros(2), torch.tensor([1.0, 4.0])
+    assert fusedloss.CVaRLoss(0.5, type("Renamed", (cls,), {})(delta=2.0))(y_pred, target) == 6
+    with pytest.raises(TypeError, match=f"base_loss has its own {method}.*functional.cvar"):
+        fusedloss.CVaRLoss(0.5, type("Own", (cls,), {method: lambda self, a, b: a - b})())

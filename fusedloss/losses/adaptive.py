@@ -1,6 +1,5 @@
 """The loss that learns its own shape and scale."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,24 +7,31 @@ import torch
 from torch import Tensor, nn
 
 from ..engine import adaptive, checks, dispatch, families
+from ..engine.elementary import widest
 from ..engine.families import Family
+from ..engine.problem import beside
 from ..engine.types import Dim, Group, Normalize, Value
+from . import latents
 from .base import ReducedLoss
-
-# A learned α starts this far inside its bounds, where the sigmoid still has a slope.
-_START_MARGIN = 1e-3
+from .state import State, overwrite
 
 
-def _logit(fraction: float) -> float:
-    """The inverse of the sigmoid. In float64 the sigmoid of ±750 is exactly 0 or 1."""
-    return math.log(fraction / (1 - fraction)) if 0 < fraction < 1 else math.copysign(750, fraction - 0.5)
+def _brought(data: Tensor, tensor: Tensor) -> Tensor:
+    """A tensor of a module that was left on the CPU, on the device of `data`."""
+    if not tensor.is_cpu or not isinstance(data, Tensor) or data.is_cpu:
+        return tensor
+    if tensor.dim() == 0:
+        return beside(data, tensor)
+    dtype = widest(data.device) if tensor.dtype == torch.float64 else tensor.dtype
+    return tensor.to(data.device, dtype, non_blocking=True)
 
 
 class AdaptiveRobustLoss(ReducedLoss):
     """Barron's negative log-likelihood ρ(r; α, scale) + log(scale) + log Z(α), with α and scale learned.
 
-    Pass its parameters to the optimiser. `shape=(1, C, 1, 1)` learns one pair for each channel. The value may be
-    negative. `rho` and `psi` give Barron's curves at the current α and scale.
+    Pass its parameters to the optimiser. `shape=(1, C, 1, 1)` learns one pair for each channel. `alpha_init` and
+    `scale_init` may be tensors, whose shape is then the default. The value may be negative. `rho` and `psi` give
+    Barron's curves at the current α and scale.
 
     Barron (2019), A general and adaptive robust loss function.
 
@@ -35,13 +41,14 @@ class AdaptiveRobustLoss(ReducedLoss):
     (tensor(True), tensor(True))
     """
 
+    descriptions = (*ReducedLoss.descriptions, "alpha", "scale")
     latent_alpha: Tensor
     latent_scale: Tensor
 
     def __init__(
         self,
-        alpha_init: float = 1.0,
-        scale_init: float = 1.0,
+        alpha_init: Value = 1.0,
+        scale_init: Value = 1.0,
         alpha_min: float = 0.0,
         alpha_max: float = 2.0,
         learn_alpha: bool = True,
@@ -56,40 +63,58 @@ class AdaptiveRobustLoss(ReducedLoss):
     ) -> None:
         super().__init__(reduction, dim, normalize, group, backend)
         low, high = checks.number("alpha_min", alpha_min), checks.number("alpha_max", alpha_max)
-        alpha, scale = checks.number("alpha_init", alpha_init), checks.number("scale_init", scale_init)
         if not low >= 0:
             raise ValueError(f"alpha_min must be at least 0, below which Z diverges, got {alpha_min!r}")
         if not high <= 2:
             raise ValueError(f"alpha_max must be at most 2, got {alpha_max!r}")
         if low > high or (learn_alpha and low == high):
             raise ValueError(f"alpha_min must be below alpha_max, got {alpha_min!r} and {alpha_max!r}")
-        if not low <= alpha <= high:
-            raise ValueError(f"alpha_init must be within [{low}, {high}], got {alpha_init!r}")
-        if not adaptive.SCALE_FLOOR < scale <= torch.finfo(torch.float32).max:
-            raise ValueError(f"scale_init must be finite and above {adaptive.SCALE_FLOOR}, got {scale_init!r}")
-        if not isinstance(shape, (tuple, list)) or not all(checks.is_integer(n) and n > 0 for n in shape):
-            raise ValueError(f"shape must be a tuple of positive sizes, such as (1, C, 1, 1), got {shape!r}")
-
-        if learn_alpha:
-            # A hair more than the margin, so that rounding the latent cannot eat into it.
-            margin = min(_START_MARGIN * 1.001, (high - low) / 2)
-            alpha = min(max(alpha, low + margin), high - margin)
         self._limits = adaptive.Limits(low, high, adaptive.LEARNED_ALPHA_CAP if learn_alpha else 2.0)
-        excess = scale - adaptive.SCALE_FLOOR
-        self._register("latent_alpha", _logit((alpha - low) / (high - low or 1)), shape, learn_alpha)
-        self._register("latent_scale", excess + math.log(-math.expm1(-excess)), shape, learn_scale)
+        self._initial = latents.initial(alpha_init, scale_init, self._limits, learn_alpha)
+        shape = latents.joint_shape(shape, self._initial)
+        for name, learned in zip(latents.NAMES, (learn_alpha, learn_scale), strict=True):
+            if learned:
+                dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+                self.register_parameter(name, nn.Parameter(torch.empty(shape, dtype=dtype)))
+            else:
+                # float64, so that a fixed value comes out of its transform exactly as it was given.
+                self.register_buffer(name, torch.empty(shape, dtype=torch.float64))
+        self._reset_latents()
 
-    def _register(self, name: str, latent: float, shape: Sequence[int], learned: bool) -> None:
-        if learned:
-            dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-            self.register_parameter(name, nn.Parameter(torch.full(tuple(shape), latent, dtype=dtype)))
-        else:
-            # float64, so that a fixed value comes out of its transform exactly as it was given.
-            self.register_buffer(name, torch.full(tuple(shape), latent, dtype=torch.float64))
+    def _reset_latents(self) -> None:
+        for name, values in zip(latents.NAMES, self._initial, strict=True):
+            overwrite(getattr(self, name), torch.tensor(values, dtype=torch.float64, device="cpu"))
 
-    def _loses_precision(self, tensor: Tensor, dtype: torch.dtype) -> bool:
-        fixed = any(tensor is buffer for buffer in self.buffers())
-        return dtype.itemsize < tensor.element_size() if fixed else super()._loses_precision(tensor, dtype)
+    def reset_parameters(self) -> None:
+        """Return to `alpha_init` and `scale_init`, in place. `to_empty` needs this afterwards."""
+        super().reset_parameters()
+        self._reset_latents()
+
+    @property
+    def _learns_alpha(self) -> bool:
+        return self._limits.cap < 2
+
+    def get_extra_state(self) -> Tensor:
+        # It is no buffer, which DistributedDataParallel would broadcast in every step.
+        record = latents.Record(self.alpha_min, self.alpha_max, self._learns_alpha)
+        return record.encode().to(self.latent_alpha.device, non_blocking=True)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """There is nothing to set: `_prepare_to_load` has refused any bounds but this module's."""
+
+    def _prepare_to_load(self, state: State, prefix: str) -> None:
+        latents.refuse_foreign_keys(state, prefix)
+        stored = state.setdefault(prefix + "_extra_state", self.get_extra_state())
+        was_fixed = False
+        # In place of a record that format 1 lacks, torch.distributed.checkpoint may pass an object of its own.
+        if isinstance(stored, Tensor) and not stored.is_meta:
+            record = latents.Record.decode(stored, prefix)
+            record.require_bounds(self._limits, prefix)
+            was_fixed = not record.learned
+        super()._prepare_to_load(state, prefix)
+        latent = state.get(prefix + "latent_alpha")
+        if self._learns_alpha and isinstance(latent, Tensor):
+            state[prefix + "latent_alpha"] = latents.movable(latent, self._limits, was_fixed)
 
     @property
     def alpha_min(self) -> float:
@@ -116,8 +141,7 @@ class AdaptiveRobustLoss(ReducedLoss):
         return families.BARRON, [self.alpha, self.scale]
 
     def terms(self, inputs: list[Any]) -> tuple[Family, list[Value]]:
+        alpha, scale = _brought(inputs[0], self.latent_alpha), _brought(inputs[0], self.latent_scale)
         # The transform is a launch, so the call is checked first, with the latents in place of its results.
-        latents = [self.latent_alpha, self.latent_scale]
-        dtype = dispatch.check(families.BARRON, inputs + latents, self.reduction, self.dim, self.backend).dtype
-        values = adaptive.transform(latents[0], latents[1], self._limits, dtype, self.backend)
-        return families.BARRON_LIKELIHOOD, list(values)
+        dtype = dispatch.check(families.BARRON, [*inputs, alpha, scale], self.reduction, self.dim, self.backend).dtype
+        return families.BARRON_LIKELIHOOD, list(adaptive.transform(alpha, scale, self._limits, dtype, self.backend))

@@ -1,27 +1,34 @@
 """What the modules share: checked attributes, and the call into the engine."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..engine import calls, checks, dispatch
 from ..engine.families import Family, Parameter
 from ..engine.hints import Hint
+from ..engine.problem import beside
 from ..engine.types import Dim, Group, Normalize, Value
+from .state import State, overwrite
 
-Check = Callable[[Any], Any]
+Check = Callable[[object], object]
 
 
-def check_parameter(parameter: Parameter, value: Any) -> Value:
+def check_parameter(parameter: Parameter, value: object) -> Value:
     """A number is checked now. A tensor's values are never read on the host."""
     if not isinstance(value, Tensor):
         return parameter.check(value)
     checks.tensor(parameter.name, value)
     return value
+
+
+def _loses_precision(tensor: Tensor, replacement: Tensor) -> bool:
+    return replacement.element_size() < min(tensor.element_size(), 4)
 
 
 class Loss(nn.Module):
@@ -36,48 +43,129 @@ class Loss(nn.Module):
         "backend": partial(checks.choice, "backend", options=checks.BACKENDS),
         "group": checks.process_group,
     }
+    # These describe the loss, but the fused pass has formulas of its own and never calls them.
+    descriptions: ClassVar[tuple[str, ...]] = ("rho", "psi")
+    # Those of them that a subclass or an assignment has replaced.
+    replaced: tuple[str, ...] = ()
     reduction: str
     group: Group
     backend: str
+    # The values for `reset_parameters`. Shallow copies share the dict, so it is replaced and never edited.
+    _starts: dict[str, Tensor] = {}
     __call__: Callable[..., Tensor]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # This package defines each description once for a class, so a second definition is an override.
+        cls.replaced = tuple(name for name in cls.descriptions if sum(name in vars(c) for c in cls.__mro__) > 1)
+
+    def _ignored(self, names: tuple[str, ...], by: str) -> TypeError:
+        return TypeError(
+            f"{type(self).__name__} has its own {' and '.join(names)}, which the inherited {by} would ignore because "
+            f"it runs built-in formulas; write a subclass whose own {by} computes the result"
+        )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self.descriptions and callable(value):
+            self.replaced = tuple(dict.fromkeys((*self.replaced, name)))
         check = self.attribute_checks.get(name)
         if check is not None:
             checked = check(value)
             value = value if checked is None else checked
+            self._note_start(name, value)
             # A value of the same kind keeps its place, since averaged copies pair buffers by their order.
-            stores: dict[type, Any] = {nn.Parameter: self._parameters, Tensor: self._buffers, nn.Module: self._modules}
+            stores: dict[type, Container[str]]
+            stores = {nn.Parameter: self._parameters, Tensor: self._buffers, nn.Module: self._modules}
             home = next((store for kind, store in stores.items() if isinstance(value, kind)), self.__dict__)
             if any(name in store and store is not home for store in (*stores.values(), self.__dict__)):
                 delattr(self, name)
-            if home is self._buffers and not hasattr(self, name):
+            if isinstance(value, Tensor) and home is self._buffers and not hasattr(self, name):
                 return self.register_buffer(name, value)
-        super().__setattr__(name, value)
+        super().__setattr__(name, value)  # type: ignore[arg-type]
+
+    def _note_start(self, name: str, value: object) -> None:
+        """Remember an attribute's first tensor. Later ones of its shape are steps of a schedule, or loaded state."""
+        start = self._starts.get(name)
+        if not isinstance(value, Tensor):
+            if start is not None:
+                self._starts = {other: x for other, x in self._starts.items() if other != name}
+        elif start is None or start.shape != value.shape:
+            self._starts = {**self._starts, name: value.detach().clone()}
+
+    def reset_parameters(self) -> None:
+        """Give each tensor the value that it started with, in place. `to_empty` needs this afterwards."""
+        for name, start in self._starts.items():
+            if start.is_meta and not getattr(self, name).is_meta:
+                raise ValueError(
+                    f"{name} was given on the meta device, so it has no value to return to; "
+                    "make it with device='cpu', or load a state_dict instead"
+                )
+        for name, start in self._starts.items():
+            if is_parametrized(self, name):
+                setattr(self, name, start.to(getattr(self, name), copy=True))
+            else:
+                overwrite(getattr(self, name), start)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `.half()` on a model must not round a threshold or a latent, so casts to fewer bits only move the tensor.
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
-            return tensor.to(converted.device) if self._loses_precision(tensor, converted.dtype) else converted
+            return tensor.to(converted.device) if _loses_precision(tensor, converted) else converted
 
+        # A module that leaves a GPU must keep nothing there.
+        self._starts = {name: x if x.is_meta else x.cpu() for name, x in self._starts.items()}
         return super()._apply(convert, recurse)
 
-    def _loses_precision(self, tensor: Tensor, dtype: torch.dtype) -> bool:
-        return dtype.itemsize < min(tensor.element_size(), 4)
+    def _load_from_state_dict(
+        self,
+        state_dict: State,
+        prefix: str,
+        local_metadata: dict[str, object],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        try:
+            self._prepare_to_load(state_dict, prefix)
+        except ValueError as error:
+            # torch raises these even under `strict=False`.
+            error_msgs.append(str(error))
+            return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # A parameter that was stored as a tensor loads into a module that was built with a number.
+    def _prepare_to_load(self, state: State, prefix: str) -> None:
+        """Fit the module and torch's copy of the state to each other, or refuse the state with a ValueError."""
         for name in self.attribute_checks:
-            if prefix + name in state_dict and not isinstance(getattr(self, name), Tensor):
-                setattr(self, name, state_dict[prefix + name].detach().clone())
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+            stored, own = state.get(prefix + name), getattr(self, name)
+            if isinstance(stored, Tensor) and not isinstance(own, Tensor):
+                # A parameter that was stored as a tensor loads into a module that was built with a number.
+                setattr(self, name, stored.detach().clone())
+                if isinstance(own, float):
+                    start = torch.full(stored.shape, own, dtype=torch.float64, device="cpu")
+                    self._starts = {**self._starts, name: start}
+        for name, own in (*self._parameters.items(), *self._buffers.items()):
+            stored = state.get(prefix + name)
+            if isinstance(stored, Tensor) and own is not None and _loses_precision(own, stored):
+                # With `assign=True` the module would take on the dtype of a checkpoint in half precision.
+                state[prefix + name] = stored.to(own.dtype)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    @property
+    def __deepcopy__(self) -> Callable[[dict[int, object]], Self] | None:
+        # None selects Python's usual copy. `torch.compile`'s wrapper forwards this name, so a method that was always
+        # there would copy the module without its wrapper.
+        return self._copy if self.group is not None or is_parametrized(self) else None
+
+    def _copy(self, memo: dict[int, object]) -> Self:
         # A process group cannot be copied, so copies share it.
         memo[id(self.group)] = self.group
         clone = memo[id(self)] = type(self).__new__(type(self))
-        clone.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        # The state leaves out what `compile()` made, which is bound to the original. A parametrized class refuses to
+        # give its state, so that it cannot be pickled.
+        state = nn.Module.__getstate__(self) if is_parametrized(self) else self.__getstate__()
+        clone.__setstate__(copy.deepcopy(state, memo))
         return clone
 
     def extra_repr(self) -> str:
@@ -98,12 +186,15 @@ class Loss(nn.Module):
     def rho(self, r: Tensor) -> Tensor:
         """The loss at each residual r = target - y_pred."""
         family, values = self.curve()
-        return dispatch.loss(family, [None, r, None, None, "weights", *values], "none", None, self.backend, None, "r")
+        inputs = [None, r, None, None, "weights", *(beside(r, value) for value in values)]
+        return dispatch.loss(family, inputs, "none", None, self.backend, None, "r")
 
     def psi(self, r: Tensor) -> Tensor:
         """The influence dρ/dr at each residual."""
+        if "rho" in self.replaced and "psi" not in self.replaced:
+            raise self._ignored(("rho",), "psi")
         family, values = self.curve()
-        return dispatch.psi(family, [None, r, None, None, "weights", *values], self.backend)
+        return dispatch.psi(family, [None, r, None, None, "weights", *(beside(r, x) for x in values)], self.backend)
 
 
 class ReducedLoss(Loss):
@@ -133,9 +224,13 @@ class ReducedLoss(Loss):
         normalize: Normalize | None = None,
     ) -> Tensor:
         """The loss of `y_pred` against `target`. `normalize` overrides the module's for this call."""
+        if self.replaced:
+            raise self._ignored(self.replaced, "forward")
         inputs = [y_pred, target, mask, weights, self.normalize if normalize is None else normalize]
         family, values = self.terms(inputs)
-        return calls.loss(family, inputs + values, self.reduction, self.dim, self.group, self.backend, self._hint)
+        for value in values:
+            inputs.append(value if type(value) is float else beside(y_pred, value))
+        return calls.loss(family, inputs, self.reduction, self.dim, self.group, self.backend, self._hint)
 
 
 class FamilyLoss(ReducedLoss):

@@ -1,7 +1,6 @@
 """One module for each family. `fusedloss.functional` describes the arguments."""
 
 from dataclasses import replace
-from typing import Any
 
 from ..engine import families
 from ..engine.types import Dim, Group, Normalize, Value
@@ -158,7 +157,7 @@ class CauchyLoss(FamilyLoss):
     def scale(self, value: Value) -> None:
         self.c = check_parameter(replace(self.family.parameters[0], name="scale"), value)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         # `nn.Module` would register an `nn.Parameter` under this name and never reach the property.
         (object.__setattr__ if name == "scale" else FamilyLoss.__setattr__)(self, name, value)
 
