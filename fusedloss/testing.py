@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ __all__ = ["Deviation", "assert_matches_reference", "deviations"]
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 _HALF_INPUT_TOLERANCE = 1e-4
 _NUDGE = 1e-4
+_Argument = TypeVar("_Argument")
 
 
 class Deviation(NamedTuple):
@@ -48,7 +49,13 @@ class Deviation(NamedTuple):
 
 
 def assert_matches_reference(
-    loss: Callable[..., Tensor], y_pred: Tensor, target: Tensor, *args: Any, **kwargs: Any
+    loss: Callable[..., Tensor],
+    y_pred: Tensor,
+    target: Tensor,
+    *args: object,
+    upstream: Tensor | float = 1.0,
+    tolerance: float | None = None,
+    **kwargs: object,
 ) -> None:
     """Raise an AssertionError that names the worst element, unless `loss` agrees with the float64 reference.
 
@@ -56,7 +63,8 @@ def assert_matches_reference(
 
     >>> assert_matches_reference(fusedloss.CauchyLoss(c=2.0), torch.randn(64, 3), torch.randn(64, 3))
     """
-    failed = [found for found in deviations(loss, y_pred, target, *args, **kwargs) if not found.passed]
+    every = deviations(loss, y_pred, target, *args, upstream=upstream, tolerance=tolerance, **kwargs)
+    failed = [found for found in every if not found.passed]
     if failed:
         failed.sort(key=lambda found: found.tolerance / found.error)
         raise AssertionError("\n".join(["The loss does not match the reference.", *map(str, failed)]))
@@ -67,10 +75,10 @@ def deviations(
     loss: Callable[..., Tensor],
     y_pred: Tensor,
     target: Tensor,
-    *args: Any,
+    *args: object,
     upstream: Tensor | float = 1.0,
     tolerance: float | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> list[Deviation]:
     """The worst error in the value of `loss(y_pred, target, *args, **kwargs)`, and in each of its gradients.
 
@@ -94,13 +102,15 @@ def deviations(
     names = declared if len(declared) >= len(args) else [f"argument {3 + i}" for i in range(len(args))]
     given = {"y_pred": y_pred, "target": target, **dict(zip(names, args, strict=False)), **kwargs}
     arithmetic = torch.float64 if torch.float64 in (y_pred.dtype, target.dtype) else torch.float32
-    cancels = isinstance(given.get("weights"), Tensor) and bool((given["weights"] < 0).any())
+    weights = given.get("weights")
+    sizes = weights.abs() if isinstance(weights, Tensor) and weights.is_signed() else weights
+    cancels = isinstance(weights, Tensor) and bool((weights < 0).any())
 
     def evaluate(reshape: Callable[[Tensor], Tensor] | None) -> dict[str, Tensor]:
         """Value and gradients: as called, or from the reference with each residual passed through `reshape`."""
         inputs = {name: _leaf(x, reshape is not None, name == "y_pred") for name, x in given.items()}
         if reshape is torch.abs and cancels:
-            inputs["weights"] = _leaf(given["weights"].abs(), True, False)
+            inputs["weights"] = _leaf(sizes, True, False)
         variables = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.requires_grad}
         if isinstance(loss, nn.Module):
             variables |= {name: x for name, x in loss.named_parameters() if x.requires_grad}
@@ -109,7 +119,9 @@ def deviations(
             value = loss(*positional, **named)
         else:
             rounded = target.detach().to(arithmetic) - y_pred.detach().to(arithmetic)
-            positional[:2] = _with_residual(inputs["y_pred"], inputs["target"], reshape(rounded.double()))
+            positional[:2] = _with_residual(
+                variables["y_pred"], cast(Tensor, inputs["target"]), reshape(rounded.double())
+            )
             # Forward AD sends every loss to the reference, whatever its backend and however it is wrapped.
             with forward_ad.dual_level():
                 thread.number_dtype = arithmetic
@@ -138,9 +150,9 @@ def deviations(
         if actual.numel() < elements and (name != "value" or cancels):
             # A sum is measured against its terms, which cannot cancel once residuals and weights share a sign.
             size = size + _finite(unsigned[name].abs())
-        if name == "gradient of weights":
+        if name == "gradient of weights" and isinstance(sizes, Tensor):
             # In a weighted mean each of these is a difference from that mean.
-            size = size + _finite((exact["value"] * upstream).abs().sum() / given["weights"].detach().abs().sum())
+            size = size + _finite((exact["value"] * upstream).abs().sum() / sizes.detach().sum())
         if undecided is not None and name != "value" and actual.dim():
             exempt = undecided.reshape(undecided.shape + (1,) * (actual.dim() - undecided.dim()))
             spread = actual.shape + (1,) * (exempt.dim() - actual.dim())
@@ -151,12 +163,12 @@ def deviations(
     return found
 
 
-def _ordinary(x: Any) -> Any:
+def _ordinary(x: _Argument) -> _Argument:
     """Autograd cannot use a tensor that was made in inference mode."""
-    return x.clone() if isinstance(x, Tensor) and x.is_inference() else x
+    return cast(_Argument, x.clone()) if isinstance(x, Tensor) and x.is_inference() else x
 
 
-def _leaf(x: Any, widen: bool, differentiate: bool) -> Any:
+def _leaf(x: object, widen: bool, differentiate: bool) -> object:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         return x
     return (x.detach().double() if widen else x.detach()).requires_grad_(differentiate or x.requires_grad)
@@ -172,7 +184,14 @@ def _with_residual(y_pred: Tensor, target: Tensor, r: Tensor) -> tuple[Tensor, T
     return y_pred, target + torch.where(wanted.isnan() | target.isinf() | y_pred.isinf(), 0, wanted)
 
 
-def _undecided(loss: CVaRLoss, y_pred: Tensor, target: Tensor, args: Any, kwargs: Any, tolerance: float) -> Any:
+def _undecided(
+    loss: CVaRLoss,
+    y_pred: Tensor,
+    target: Tensor,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    tolerance: float,
+) -> Tensor | None:
     """The items that lie so close to CVaR's threshold that rounding decides their share, if there are several."""
     if loss.reduction == "none":
         return None

@@ -1,8 +1,11 @@
 """`fusedloss.nn` and `fusedloss.special` against the installed torch and SciPy."""
 
 import inspect
+import io
 import math
+import pickle
 import random
+import re
 import warnings
 
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 import scipy.special
 import torch
 
-from fusedloss import nn, special
+from fusedloss import CVaRLoss, nn, special
 
 FUNCTIONS = ["mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss"]
 MODULES = ["MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss"]
@@ -137,3 +140,104 @@ def test_special_loses_nothing_on_the_way_in():
     assert special.huber(one, [0.1]).item() == special.huber(one, np.array([0.1, 9])[::-1])[1] == 0.1**2 / 2
     assert special.huber(1e-320, 1e300) == pytest.approx(scipy.special.huber(1e-320, 1e300), rel=1e-13, abs=0)
     assert special.huber(1, [1.0, 2.0], out=(out,)) is out and out.tolist() == [0.5, 1.5]
+
+
+def both(name):
+    options = {"reduction": "sum"} | {"HuberLoss": {"delta": 0.4}, "SmoothL1Loss": {"beta": 0.4}}.get(name, {})
+    return getattr(nn, name)(**options), getattr(torch.nn, name)(**options)
+
+
+def trusting_only_its_class(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    with torch.serialization.safe_globals([type(module), set]):
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def scripted_and_saved(module):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no jit.script")
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.script(module), file)
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        trusting_only_its_class,
+        scripted_and_saved,
+        torch.fx.symbolic_trace,
+        lambda module: pickle.loads(pickle.dumps(torch.fx.symbolic_trace(module))),
+        lambda module: scripted_and_saved(torch.fx.symbolic_trace(module)),
+    ],
+)
+@pytest.mark.parametrize("name", MODULES)
+def test_modules_convert_as_torchs_do(name, convert):
+    tensors = {"input": torch.randn(6, 4), "target": torch.randn(6, 4)}
+    torch.testing.assert_close(*(outcome(convert(module), tensors, {}) for module in both(name)))
+
+
+def test_a_symbolic_trace_still_runs_our_loss():
+    def weighted(y_pred, target, weight):
+        return nn.functional.mse_loss(y_pred, target, weight=weight)
+
+    tensors = torch.tensor([2.0, math.nan]), torch.zeros(2), torch.tensor([1.0, 0])
+    assert torch.fx.symbolic_trace(weighted)(*tensors) == 4
+
+
+class Bundle:
+    """Like a TensorDict, it is no tensor, and applies torch's functions to each of its entries."""
+
+    def __init__(self, tensors):
+        self.tensors = tensors
+
+    @classmethod
+    def __torch_function__(cls, function, types, args, kwargs):
+        assert function.__module__ == "torch.nn.functional"
+        return [function(*pair, **kwargs) for pair in zip(*(x.tensors for x in args), strict=True)]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_arguments_may_override_the_loss(name):
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return 2 * result if function.__name__.endswith("_loss") else result
+
+    y_pred, target = torch.randn(2, 3, 5)
+    for arguments in ((Bundle(y_pred), Bundle(target)), (y_pred, target.as_subclass(Doubling))):
+        torch.testing.assert_close(*(module(*arguments) for module in both(name)))
+
+
+def test_plain_subclasses_and_default_devices_keep_our_loss():
+    class Marked(torch.Tensor):
+        pass
+
+    # torch's own squares in float16, and overflows.
+    y_pred, target = torch.tensor([300.0, 0]).half(), torch.zeros(2).half()
+    with torch.device("cpu"):
+        assert nn.MSELoss()(torch.nn.Parameter(y_pred), target) == 44_992
+    marked = nn.MSELoss()(y_pred.as_subclass(Marked), target)
+    assert marked == 44_992 and type(marked) is Marked
+
+
+def test_jagged_tensors():
+    rows = [torch.ones(2, 3), torch.full((1, 3), 4.0)]
+    y_pred = torch.nested.nested_tensor(rows, layout=torch.jagged)
+    assert nn.L1Loss()(y_pred, 2 * y_pred) == torch.nn.L1Loss()(y_pred, 2 * y_pred) == 2
+    with pytest.raises(TypeError, match="input must be a dense tensor") as refusal:
+        nn.MSELoss()(y_pred, y_pred)
+    advice = re.search(r"with (\S+), or pad it with (\S+)", str(refusal.value)).groups()
+    assert [eval(call, {"torch": torch, "input": y_pred}).sum() for call in advice] == [18, 18]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_cvar_takes_a_drop_in_as_its_base(name):
+    (ours, theirs), (y_pred, target) = both(name), torch.randn(2, 8, 3)
+    theirs.reduction = "none"
+    expected = theirs(y_pred, target).mean(1).topk(2).values.mean()
+    for base in (ours, theirs):
+        torch.testing.assert_close(CVaRLoss(0.25, base)(y_pred, target), expected)

@@ -94,7 +94,7 @@ def test_bad_options(way, options, message):
 
 def bad_values(family, name):
     if name in ("quantile", "expectile"):
-        return [0, 1, -0.1, math.nan]
+        return [1.001, -0.1, math.nan]
     if name == "alpha":
         return [INF, math.nan]
     return [-1, math.nan] + [0.0] * (name != "beta") + [INF] * (family not in ("huber", "quantile_huber"))
@@ -115,7 +115,7 @@ def test_bad_parameters(family, backend):
             with raises(message):
                 setattr(kept, name, value)
             assert getattr(kept, name) == usual(family)[i]
-        with raises(rf"{name} must be 0-d, or have the rank.*reshape it to \[4, 1\]"):
+        with raises(rf"{name} must have one element, or the rank.*reshape it to \[4, 1\]"):
             module(family, **{name: X[:, 0]}, backend=backend)(X, X)
         with raises(f"{name} must be on the device"):
             module(family, **{name: META}, backend=backend)(X, X)
@@ -149,7 +149,13 @@ def test_numbers_beyond_float32(backend):
         (lambda: AdaptiveRobustLoss(scale_init=0), "scale_init must be finite and above"),
         (lambda: AdaptiveRobustLoss(shape=3), "shape must be a tuple of positive sizes"),
         (lambda: AdaptiveRobustLoss(shape=(3,))(X, X), r"got shape \[3\]; reshape it to \[1, 3\]"),
-        (lambda: AdaptiveRobustLoss()(META, META), "must be on the device of y_pred, meta, got cpu"),
+        (lambda: AdaptiveRobustLoss().to("meta")(X, X), "must be on the device of y_pred, cpu, got meta"),
+        (lambda: AdaptiveRobustLoss(X + 3), r"alpha_init must be within \[0.0, 2.0\], got 3.0"),
+        (lambda: AdaptiveRobustLoss(scale_init=X), "scale_init must be finite and above"),
+        (lambda: AdaptiveRobustLoss(META), "alpha_init must hold values"),
+        (lambda: AdaptiveRobustLoss(X[0], shape=(3, 3)), r"alpha_init must .* to shape \[3, 3\], got shape \[3\]"),
+        (lambda: AdaptiveRobustLoss(X, X[:2] + 1), r"scale_init must .* to shape \[4, 3\], got shape \[2, 3\]"),
+        (lambda: functional.huber_loss(META, META, X + 1), "delta must be on the device of y_pred, meta, got cpu"),
         (lambda: CVaRLoss(0), "alpha must be above 0 and at most 1, got 0"),
         (lambda: CVaRLoss(torch.tensor(0.1)), "alpha must be a real number, got Tensor"),
         (lambda: CVaRLoss(base_loss="l2"), "base_loss must be one of 'mse', .*got 'l2'"),
@@ -173,6 +179,8 @@ def test_numbers_beyond_float32(backend):
         (lambda: nn.SmoothL1Loss(beta=-1)(X, X), "beta must be finite and at least 0, got -1"),
         (lambda: nn.MSELoss(reduction="avg")(X, X), "reduction must be one of"),
         (lambda: nn.MSELoss()(X, META), "target must be on the device"),
+        (lambda: special.huber(1, X, where=X > 0), "where and dtype go with NumPy's inputs only"),
+        (lambda: special.huber(1, 2, dtype=int), "dtype must be float32 or float64, got int64"),
         (lambda: special.huber(1, [1j]), "r must hold real numbers"),
         (lambda: special.huber(X[:, 0], X), r"delta and r must broadcast, got shapes \[4\] and \[4, 3\]"),
         (lambda: special.pseudo_huber(1, X.cfloat()), "r must have dtype"),

@@ -2,15 +2,18 @@
 
 import math
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from ..engine import calls, checks, families
 from ..engine.families import Family
 from ..engine.hints import Hint
-from ..engine.problem import autocasts
+from ..engine.problem import autocasts, beside
+from ..engine.types import Normalize
+
+_ORDINARY = (Tensor, torch.nn.Parameter, type(None))
 
 
 def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -23,6 +26,36 @@ def _at_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
 
 
+def _defines_functions(x: object, family: Family) -> bool:
+    """Whether `x` says for itself what torch's functions do with it, as a TensorDict or a tracer's proxy does."""
+    if type(x) in _ORDINARY:
+        return False
+    if isinstance(x, Tensor) and x.is_nested:
+        # torch has no other loss for these, and our refusal says what to do about it.
+        return family is families.L1 and x.layout == torch.jagged
+    # The default of a tensor subclass only keeps the class, and that of a parameter does nothing.
+    owner = next((cls for cls in type(x).__mro__ if "__torch_function__" in vars(cls)), Tensor)
+    return owner is not Tensor and vars(owner)["__torch_function__"] is not torch.nn.Parameter.__torch_function__
+
+
+def _hand_over(
+    family: Family, input: Tensor, target: Tensor, reduction: str, weight: Tensor | None, parameters: tuple[float, ...]
+) -> Tensor:
+    """Leave the call to its arguments' `__torch_function__`."""
+    from . import functional
+
+    name, tensors = f"{family.name}_loss", (input, target, weight)
+    options: dict[str, object] = {p.name: x for p, x in zip(family.parameters, parameters, strict=True)}
+    options["reduction"] = reduction
+    if weight is not None:
+        options["weight"] = weight
+    if any(isinstance(x, torch.fx.Proxy) for x in tensors):
+        # The graph records our function, so that it is still ours that runs.
+        return handle_torch_function(getattr(functional, name), tensors, input, target, **options)
+    # Others know torch's function only.
+    return getattr(torch.nn.functional, name)(input, target, **options)
+
+
 def loss(
     family: Family,
     input: Tensor,
@@ -32,6 +65,9 @@ def loss(
     hint: Hint | None,
     *parameters: float,
 ) -> Tensor:
+    ordinary = type(input) is Tensor and type(target) is Tensor and type(weight) in _ORDINARY
+    if not ordinary and any(_defines_functions(x, family) for x in (input, target, weight)):
+        return _hand_over(family, input, target, reduction, weight, parameters)
     checks.tensor("input", input)
     reduction = "mean" if reduction == "elementwise_mean" else reduction
     checks.tensor("target", target)
@@ -48,7 +84,7 @@ def loss(
         rank = max(input.dim(), target.dim())
         input, target = _at_rank(input, rank), _at_rank(target, rank)
 
-    normalize: Any = "weights"
+    normalize: Normalize = "weights"
     if weight is not None:
         checks.tensor("weight", weight)
         if weight.shape != shape:
@@ -70,9 +106,10 @@ def loss(
     if dtype.itemsize < 4 and autocasts(input):
         dtype = torch.float32
 
-    result = calls.loss(
-        family, [input, target, None, weight, normalize, *parameters], reduction, None, None, "auto", hint
-    )
+    inputs = [input, target, None, weight, normalize]
+    for value in parameters:
+        inputs.append(value if type(value) is float else beside(input, value))
+    result = calls.loss(family, inputs, reduction, None, None, "auto", hint)
     size = input.numel() * target.numel()
     if reduction == "mean" and (torch.compiler.is_compiling() or size == 0):
         # An empty mean is NaN. A tracer may not know the size, so it gets the test as a tensor operation.

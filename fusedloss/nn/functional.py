@@ -1,5 +1,9 @@
-"""Drop-ins for the regression losses of `torch.nn.functional`, with torch's signatures and results."""
+"""Drop-ins for the regression losses of `torch.nn.functional`, with torch's signatures and results.
 
+TorchScript cannot hold our engine. It compiles only the first branch of each function, which is torch's own loss.
+"""
+
+import torch
 from torch import Tensor
 
 from ..engine import families
@@ -21,6 +25,8 @@ def mse_loss(
     >>> mse_loss(torch.zeros(2), torch.tensor([1.0, 3.0]))
     tensor(5.)
     """
+    if torch.jit.is_scripting():
+        return torch.nn.functional.mse_loss(input, target, size_average, reduce, reduction, weight)  # type: ignore[call-arg]
     reduction = adapter.legacy_reduction(size_average, reduce, reduction)
     return adapter.loss(families.MSE, input, target, reduction, weight, None)
 
@@ -38,6 +44,8 @@ def l1_loss(
     >>> l1_loss(torch.zeros(2), torch.tensor([1.0, 3.0]))
     tensor(2.)
     """
+    if torch.jit.is_scripting():
+        return torch.nn.functional.l1_loss(input, target, size_average, reduce, reduction, weight)  # type: ignore[call-arg]
     reduction = adapter.legacy_reduction(size_average, reduce, reduction)
     return adapter.loss(families.L1, input, target, reduction, weight, None)
 
@@ -50,6 +58,8 @@ def huber_loss(
     >>> huber_loss(torch.zeros(2), torch.tensor([1.0, 3.0]))
     tensor(1.5000)
     """
+    if torch.jit.is_scripting():
+        return torch.nn.functional.huber_loss(input, target, reduction, delta, weight)  # type: ignore[call-arg]
     return adapter.loss(families.HUBER, input, target, reduction, weight, None, delta)
 
 
@@ -66,5 +76,7 @@ def smooth_l1_loss(
     >>> smooth_l1_loss(torch.zeros(2), torch.tensor([1.0, 3.0]), beta=2.0)
     tensor(1.1250)
     """
+    if torch.jit.is_scripting():
+        return torch.nn.functional.smooth_l1_loss(input, target, size_average, reduce, reduction, beta)
     reduction = adapter.legacy_reduction(size_average, reduce, reduction)
     return adapter.loss(families.SMOOTH_L1, input, target, reduction, None, None, beta)

@@ -1,4 +1,7 @@
-"""Drop-ins for the regression losses of `torch.nn`. Each subclasses its original and replaces only `forward`."""
+"""Drop-ins for the regression losses of `torch.nn`. Each subclasses its original and replaces only `forward`.
+
+TorchScript cannot hold our engine. It compiles only the first branch of each `forward`, which is torch's own loss.
+"""
 
 import torch
 from torch import Tensor
@@ -8,7 +11,17 @@ from ..engine.hints import Hint
 from . import adapter
 
 
-class MSELoss(torch.nn.MSELoss):
+class _Hinted(torch.nn.Module):
+    """Keeps the hint out of a pickle, so that `torch.load` has only the module's own class to trust."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_hint"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__({**state, "_hint": Hint()})
+
+
+class MSELoss(_Hinted, torch.nn.MSELoss):
     """`torch.nn.MSELoss`.
 
     >>> MSELoss()(torch.zeros(2), torch.tensor([1.0, 3.0]))
@@ -20,10 +33,12 @@ class MSELoss(torch.nn.MSELoss):
         self._hint = Hint()
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return torch.nn.functional.mse_loss(input, target, reduction=self.reduction)
         return adapter.loss(families.MSE, input, target, self.reduction, None, self._hint)
 
 
-class L1Loss(torch.nn.L1Loss):
+class L1Loss(_Hinted, torch.nn.L1Loss):
     """`torch.nn.L1Loss`.
 
     >>> L1Loss()(torch.zeros(2), torch.tensor([1.0, 3.0]))
@@ -35,10 +50,12 @@ class L1Loss(torch.nn.L1Loss):
         self._hint = Hint()
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return torch.nn.functional.l1_loss(input, target, reduction=self.reduction)
         return adapter.loss(families.L1, input, target, self.reduction, None, self._hint)
 
 
-class HuberLoss(torch.nn.HuberLoss):
+class HuberLoss(_Hinted, torch.nn.HuberLoss):
     """`torch.nn.HuberLoss`.
 
     >>> HuberLoss()(torch.zeros(2), torch.tensor([1.0, 3.0]))
@@ -50,10 +67,12 @@ class HuberLoss(torch.nn.HuberLoss):
         self._hint = Hint()
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return torch.nn.functional.huber_loss(input, target, reduction=self.reduction, delta=self.delta)
         return adapter.loss(families.HUBER, input, target, self.reduction, None, self._hint, self.delta)
 
 
-class SmoothL1Loss(torch.nn.SmoothL1Loss):
+class SmoothL1Loss(_Hinted, torch.nn.SmoothL1Loss):
     """`torch.nn.SmoothL1Loss`.
 
     >>> SmoothL1Loss(beta=2.0)(torch.zeros(2), torch.tensor([1.0, 3.0]))
@@ -67,4 +86,6 @@ class SmoothL1Loss(torch.nn.SmoothL1Loss):
         self._hint = Hint()
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return torch.nn.functional.smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
         return adapter.loss(families.SMOOTH_L1, input, target, self.reduction, None, self._hint, self.beta)
