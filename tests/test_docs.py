@@ -4,11 +4,14 @@ import doctest
 import re
 from pathlib import Path
 
+import mpmath as mp
 import pytest
+from PIL import Image
 
 import fusedloss
-from fusedloss.catalog import FAMILIES
 from tools import draw_curves
+
+from .families import TEXTBOOK
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,5 +65,20 @@ def test_every_public_name_is_in_the_manual():
     assert not [name for space in spaces for name in space.__all__ if not re.search(rf"`(\w+\.)*{name}\b", manual)]
 
 
-def test_the_picture_has_every_family():
-    assert {axes.get_title().splitlines()[0] for axes in draw_curves.draw().axes} == set(FAMILIES)
+def test_the_committed_picture_shows_every_family_as_the_textbook_has_it():
+    figure = draw_curves.draw()
+    with Image.open(ROOT / "docs" / "curves.png") as picture:
+        assert picture.info["Description"] == draw_curves.titles(figure), "run python -m tools.draw_curves"
+    shown = set()
+    for axes in figure.axes:
+        name, settings = axes.get_title().split("\n")
+        shown.add(name)
+        parameters = [float(value) for value in re.findall(r"=([^,]+)", settings)]
+
+        def textbook(r, name=name, parameters=parameters):
+            return TEXTBOOK[name][0](r, *parameters)
+
+        _, rho, psi = (line.get_xydata()[7::97].tolist() for line in axes.lines)
+        assert [y for _, y in rho] == pytest.approx([float(textbook(r)) for r, _ in rho])
+        assert [y for _, y in psi] == pytest.approx([float(mp.diff(textbook, r)) for r, _ in psi])
+    assert shown == set(TEXTBOOK)

@@ -39,7 +39,13 @@ def draw() -> Figure:
     return figure
 
 
+def titles(figure: Figure) -> str:
+    """What the picture shows. The file carries this as its description, by which a test tells that it is current."""
+    return "; ".join(" ".join(axes.get_title().split()) for axes in figure.axes)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", default=Path(__file__).parents[1] / "docs" / "curves.png", help="where to save it")
-    draw().savefig(parser.parse_args().out, dpi=90)
+    figure = draw()
+    figure.savefig(parser.parse_args().out, dpi=90, metadata={"Description": titles(figure)})
