@@ -67,14 +67,14 @@ def stages(kind: str, out: Path, scratch: Path) -> dict[str, Stage]:
     files = sorted(path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text(encoding="utf-8"))
     marked = ["-m", "gpu", *map(str, files)]
     # A replacement for a crashed worker would collect other tests than the rest did, so the step starts anew instead.
-    workers = ["-n", str(jobs), "--max-worker-restart=0"] if real else []
+    workers = ["-n", str(jobs), "--max-worker-restart=0"]
     targets = {"kernels": command_of("launches", 1), "selection": [*PYTHON, "tests.selection.sanitizer_target"]}
     return {
         "verify": [[task("verify", 50, max(jobs, 2)), Step("info", [*PYTHON, "fusedloss", "info"], 50)]],
         "headline": [[task("compile-headline", 45, compilers)], [task("headline", 70)]],
         "tests": [
             [
-                tests("gpu-tests", 120, *marked, "-k", f"not ({LARGE_TESTS})", *workers),
+                tests("gpu-tests", 120, *marked, "-k", f"not ({LARGE_TESTS})", *(workers if real else [])),
                 tests("large-tests", 120, *marked, "-k", LARGE_TESTS),
             ]
         ],

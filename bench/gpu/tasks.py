@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch._inductor.config
 
 from fusedloss import parallel, selection, verify
 from fusedloss.kernels import tuning
@@ -39,8 +38,11 @@ def _verify(kind: str, journal: Journal, jobs: int) -> int:
 
 def _compile(kind: str, case: Case) -> None:
     """Leave a case's kernels, and torch.compile's, in the caches on disk."""
+    # This import takes over a second, which the other steps are spared.
+    from torch._inductor import config
+
     # Inductor picks among its kernels by timing them. A pick made on a GPU that is shared must not be kept.
-    torch._inductor.config.autotune_local_cache = False
+    config.autotune_local_cache = False
     if kind == "gpu":
         # Hand the last case's memory back to the other processes.
         gc.collect()
