@@ -169,7 +169,9 @@ def test_the_sanitizer_sees_every_triton_kernel(monkeypatch):
     assert launched == set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))
 
 
-def test_timing_resumes_and_starts_over_under_a_new_table(tmp_path, journal, monkeypatch):
+@pytest.fixture
+def timed(monkeypatch):
+    """The losses that get timed, of a suite with two cases."""
     chosen, timed = [Case("mse", 256), Case("l1", 256)], []
     monkeypatch.setattr(tasks.cases, "select", lambda kind, full: chosen)
     monkeypatch.setattr(tasks.targets, "headline", lambda kind: chosen[:1])
@@ -177,6 +179,18 @@ def test_timing_resumes_and_starts_over_under_a_new_table(tmp_path, journal, mon
     monkeypatch.setattr(session.plot, "save", mock.Mock())
     measure = session.measure
     monkeypatch.setattr(session, "measure", lambda case, *rest: timed.append(case.loss) or measure(case, *rest))
+    return timed
+
+
+def test_a_broken_capture_ends_the_process_and_keeps_its_case(timed, tmp_path, journal):
+    with mock.patch("bench.suite.measure.capture", side_effect=RuntimeError("not permitted")):
+        assert tasks.main("suite", KIND, tmp_path, 1) == 1
+    assert journal.counts("suite") == {"failed": 1, "pending": 1}
+    assert tasks.main("suite", KIND, tmp_path, 1) == 0 and timed == ["mse", "l1"]
+    assert [r.replay_fault for r in report.load(tmp_path / "rehearsal.json").results] == ["ours: not permitted", ""]
+
+
+def test_timing_resumes_and_starts_over_under_a_new_table(timed, tmp_path, journal):
     assert tasks.main("headline", KIND, tmp_path, 1) == tasks.main("suite", KIND, tmp_path, 1) == 0
     assert tasks.main("suite", KIND, tmp_path, 1) == 0 and timed == ["mse", "l1"]
     with tuning.trying({"mse": {"4": tuning.Config(256, 2, 77)}}):

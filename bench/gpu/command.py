@@ -65,7 +65,7 @@ def _turn(stage: Stage, again: bool, deadline: float, journal: Journal) -> None:
     due = [
         step
         for step in summary.steps_of(stage)
-        if summary.unfinished(step, journal) or (not again and not step.prepares and summary.failed(step, journal))
+        if summary.unfinished(step, journal) or (not again and summary.failed(step, journal))
     ]
     for together in stage if due else []:
         chosen = [step for step in together if step in due or step.prepares]

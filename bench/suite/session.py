@@ -23,6 +23,19 @@ ROUNDS = {"cpu": 9, "gpu": 7, "rehearsal": 2}
 MOST_REPLAY_FAULTS = 3
 
 
+class BrokenCapture(Exception):
+    """A contender could not be captured in a CUDA graph. Its case keeps its wall times."""
+
+
+def _device_works(device: torch.device) -> bool:
+    """After an illegal access, every CUDA call in the process fails."""
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
 def test_case(
     case: cases.Case, suite: "Suite", benchmark: BenchmarkFixture, record_property: Callable[[str, str], None]
 ) -> None:
@@ -48,7 +61,7 @@ def test_case(
     results[:] = [*(earlier for earlier in results if earlier.case != case), result]
     record_property("result", report.one_line(result))
     if result.replay_fault:
-        raise RuntimeError(f"no CUDA graph of {result.replay_fault}")
+        raise BrokenCapture(result.replay_fault)
 
 
 def node_id(case: cases.Case) -> str:
@@ -87,7 +100,7 @@ class Suite:
             explained = raised.errisinstance((pytest.skip.Exception, contests.NotOurs))
             self.run.missing[name] = str(raised.value) if explained else f"failed with {raised.typename}"
         self.save()
-        if raised is not None and raised.errisinstance(RuntimeError) and self.run.kind != "cpu":
+        if raised is not None and (raised.errisinstance(BrokenCapture) or not _device_works(self.device)):
             item.session.shouldfail = "after a CUDA error or a broken capture, later times could not be trusted"
 
     def save(self) -> None:
