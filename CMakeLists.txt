@@ -1,9 +1,10 @@
 # The CUDA selection library. It includes no torch or Python header, so one build serves every version of both.
 cmake_minimum_required(VERSION 3.24)
 
-# Machine code for Ampere, Hopper and Blackwell, and PTX for later GPUs. CUDAARCHS in the environment overrides this.
+# Machine code for Turing, Ampere, Hopper and Blackwell, and PTX for later GPUs.
+# CUDAARCHS in the environment overrides this.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100)
 endif()
 set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build")
 

@@ -16,17 +16,21 @@ __host__ __device__ inline Count sample_position(unsigned index, Count length) {
   return start + ((hash >> 32) * (end - start) >> 32);
 }
 
-// A thread for each item of the sample.
+// A thread for each item of the sample. They also zero the state, which saves a memset.
 template <class F>
 FUSEDLOSS_KERNEL draw_sample(Problem<F> problem, Workspace<F> workspace) {
   const unsigned index = blockIdx.x * kThreads + threadIdx.x;
   workspace.sample[index] = problem.items[sample_position(index, problem.items.length())];
+  static_assert(sizeof(State<F>) <= kSampleSize * sizeof(uint4));
+  if (index < sizeof(State<F>) / sizeof(uint4)) reinterpret_cast<uint4*>(workspace.state)[index] = {};
 }
 
-// Block 0 finds the high pivot and block 1 the low one. A pivot beyond the sample's end is an infinity.
+constexpr unsigned kPivots = 2;
+
+// One block finds each pivot. A pivot beyond the sample's end is an infinity.
 template <class F>
-FUSEDLOSS_KERNEL choose_pivots(Problem<F> problem, Workspace<F> workspace) {
-  const bool is_high = blockIdx.x == 0;
+__device__ __forceinline__ void choose_pivot(const Problem<F>& problem, const Workspace<F>& workspace, bool is_high,
+                                             unsigned* bins) {
   const double fraction = static_cast<double>(tail_size(problem).rank) / static_cast<double>(problem.items.length());
   const double expected = kSampleSize * fraction;
   // Five binomial deviations. The constant covers the skew where few sampled items are expected.
@@ -35,17 +39,17 @@ FUSEDLOSS_KERNEL choose_pivots(Problem<F> problem, Workspace<F> workspace) {
 
   Count key = is_high ? Count{F::kHighestKey} : Count{F::kLowestKey};
   if (rank >= 1 && rank <= kSampleSize) {
-    key = search_in_block(Span<F>(workspace.sample, kSampleSize), static_cast<Count>(rank)).prefix;
+    key = search_in_block(Span<F>(workspace.sample, kSampleSize), static_cast<Count>(rank), bins).prefix;
   }
-  if (threadIdx.x == 0) (is_high ? workspace.state->high_key : workspace.state->low_key) = key;
+  if (threadIdx.x == 0) (is_high ? workspace.state->high_key : workspace.state->low_key).write(key);
 }
 
 // One warp's items on their way to the buffer, in shared memory. Batches keep atomics on the buffer's length rare.
 template <class F>
-class Stage {
+class Batch {
  public:
   using Bits = typename F::Bits;
-  static constexpr unsigned kBatch = 512 / sizeof(Bits);
+  static constexpr unsigned kFull = 512 / sizeof(Bits);
 
   __device__ void open() {
     if (lane_index() == 0) length_ = 0;
@@ -71,48 +75,44 @@ class Stage {
 
  private:
   unsigned length_;
-  Bits items_[kBatch + Span<F>::kPerTile / kWarps];  // An unfinished batch, and then a whole tile between the pivots.
+  Bits items_[kFull + Span<F>::kPerTile / kWarps];  // An unfinished batch, and then a whole tile between the pivots.
 };
 
 struct PartitionTotals {
-  double sum_above;
-  double sum_between;
+  BracketSums sums;
   Count above;
   Count at_high;
   Count at_low;
   Count nans;
 
   __device__ PartitionTotals operator+(const PartitionTotals& other) const {
-    return {sum_above + other.sum_above, sum_between + other.sum_between, above + other.above,
-            at_high + other.at_high,     at_low + other.at_low,           nans + other.nans};
+    return {sums + other.sums, above + other.above, at_high + other.at_high, at_low + other.at_low, nans + other.nans};
   }
 };
 
 // The main pass. Ties with a pivot are only counted, so saturated or masked data does not fill the buffer.
 template <class F>
-FUSEDLOSS_KERNEL partition(Problem<F> problem, Workspace<F> workspace) {
+__device__ __forceinline__ void partition_share(Span<F> items, Share share, const Workspace<F>& workspace,
+                                                Batch<F>& batch) {
   using Real = typename F::Real;
-  __shared__ Stage<F> stages[kWarps];
-  Stage<F>& stage = stages[warp_index()];
-  stage.open();
+  batch.open();
 
   State<F>& state = *workspace.state;
-  const Real high = item_of<F>(state.high_key);
-  const Real low = item_of<F>(state.low_key);
+  const Real high = item_of<F>(state.high_key.read());
+  const Real low = item_of<F>(state.low_key.read());
   unsigned above = 0, at_high = 0, at_low = 0, nans = 0;
-  double tile_above = 0, tile_between = 0;
-  CompensatedSum sum_above, sum_between;
+  OrderedSum<F> sum_above, sum_between;
 
   const auto classify = [&](typename F::Bits bits) {
     const Real item = F::decode(bits);
     const bool is_above = item > high;
     above += is_above;
-    tile_above += is_above ? item : Real{0};
+    sum_above.add(is_above ? item : Real{0});
     // Nearly all items leave here, which keeps the pass within the instructions that its memory traffic hides.
     if (is_above || item < low) return;
     if (low < item && item < high) {
-      tile_between += item;
-      stage.push(bits);
+      sum_between.add(item);
+      batch.push(bits);
     } else {
       at_high += item == high;
       at_low += item == low;
@@ -120,23 +120,40 @@ FUSEDLOSS_KERNEL partition(Problem<F> problem, Workspace<F> workspace) {
     }
   };
   const auto close_tile = [&](unsigned least_to_flush) {
-    sum_above.add(tile_above);
-    sum_between.add(tile_between);
-    tile_above = tile_between = 0;
-    stage.flush_if_at_least(least_to_flush, workspace);
+    sum_above.close_tile();
+    sum_between.close_tile();
+    batch.flush_if_at_least(least_to_flush, workspace);
   };
-  problem.items.sweep(Share::of_grid(), classify, [&] { close_tile(Stage<F>::kBatch); });
+  items.sweep(share, classify, [&] { close_tile(Batch<F>::kFull); });
   close_tile(1);
 
   const PartitionTotals totals = block_sum(
-      PartitionTotals{sum_above.total(), sum_between.total(), above, at_high, low == high ? 0 : at_low, nans});
+      PartitionTotals{{sum_above.total(), sum_between.total()}, above, at_high, low == high ? 0 : at_low, nans});
   if (threadIdx.x != 0) return;
-  state.sums[blockIdx.x].above = totals.sum_above;
-  state.sums[blockIdx.x].between = totals.sum_between;
+  state.bracket_sums[share.index] = totals.sums;
   atomicAdd(&state.tally.above, totals.above);
   atomicAdd(&state.tally.at_high, totals.at_high);
   atomicAdd(&state.tally.at_low, totals.at_low);
   atomicAdd(&state.tally.nans, totals.nans);
+}
+
+// kPivots turns to choose the pivots, and then the rest of the grid shares the main pass.
+template <class F>
+FUSEDLOSS_KERNEL partition(Problem<F> problem, Workspace<F> workspace) {
+  // Side by side they would not fit in the 48 KB that a block may declare.
+  __shared__ union {
+    unsigned bins[kBins];
+    Batch<F> batches[kWarps];
+  } memory;
+  Turns& turns = workspace.state->bracket_turns;
+  const unsigned turn = turns.take();
+  if (turn < kPivots) {
+    choose_pivot(problem, workspace, turn == 0, memory.bins);
+    turns.finish();
+  } else {
+    turns.wait_for_turns_before(kPivots);
+    partition_share(problem.items, {turn - kPivots, gridDim.x - kPivots}, workspace, memory.batches[warp_index()]);
+  }
 }
 
 // Where the threshold turned out to be.

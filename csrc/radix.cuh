@@ -26,24 +26,30 @@ __device__ int digit_shift(int level) {
   return shift > 0 ? shift : 0;
 }
 
-// Counts, in shared `bins`, the digit at `level` of the keys that match the search. Returns this thread's highest key.
+// The bits of a key that the digits before `level` leave open.
 template <class F>
-__device__ __forceinline__ Count count_digits(Span<F> items, Share share, Search search, int level, unsigned* bins) {
+__device__ typename F::Key undecided_bits(int level) {
+  using Key = typename F::Key;
+  return level == 0 ? ~Key{0} : (Key{1} << digit_shift<F>(level - 1)) - 1;
+}
+
+// Counts, in shared `bins`, the digit at `level` of the keys that match the search. `visit` sees every key.
+template <class F, class Visit>
+__device__ __forceinline__ void count_digits(Span<F> items, Share share, Search search, int level, unsigned* bins,
+                                             Visit visit) {
   using Key = typename F::Key;
   for (unsigned bin = threadIdx.x; bin < kBins; bin += kThreads) bins[bin] = 0;
   __syncthreads();
 
   const Key prefix = static_cast<Key>(search.prefix);
-  const Key undecided = level == 0 ? ~Key{0} : (Key{1} << digit_shift<F>(level - 1)) - 1;
+  const Key undecided = undecided_bits<F>(level);
   const int shift = digit_shift<F>(level);
-  Key highest = 0;
   items.sweep(share, [&](typename F::Bits bits) {
     const Key key = F::key_of(bits);
-    highest = key > highest ? key : highest;
+    visit(key);
     if ((key & ~undecided) == prefix) atomicAdd(&bins[(key & undecided) >> shift], 1u);
   });
   __syncthreads();
-  return highest;
 }
 
 // Extends the search by the digit whose bin holds its rank. Every thread gets the result.
@@ -72,14 +78,13 @@ __device__ Search pick_digit(Search search, int level, CountOfBin count_of_bin) 
   return picked;
 }
 
-// The whole search, by one block. `rank` is from 1 to the number of items.
+// The whole search, by one block with kBins shared `bins`. `rank` is from 1 to the number of items.
 template <class F>
-__device__ __forceinline__ Search search_in_block(Span<F> items, Count rank) {
-  __shared__ unsigned bins[kBins];
+__device__ __forceinline__ Search search_in_block(Span<F> items, Count rank, unsigned* bins) {
   Search search = Search::for_rank(rank);
 #pragma unroll 1
   for (int level = 0; level < kLevels<F>; ++level) {
-    count_digits(items, Share::alone(), search, level, bins);
+    count_digits(items, Share::alone(), search, level, bins, [](typename F::Key) {});
     search = pick_digit<F>(search, level, [&](unsigned bin) { return bins[bin]; });
   }
   return search;

@@ -37,17 +37,13 @@ cudaError_t queue_selection(Problem<F> problem, void* memory, cudaStream_t strea
   const auto blocks = static_cast<unsigned>(std::min(resident, problem.items.tiles()));
 
   const auto workspace = Workspace<F>::carve(memory, length);
-  RETURN_IF_FAILED(cudaMemsetAsync(workspace.state, 0, sizeof(State<F>), stream));
   if (workspace.capacity) {
     RETURN_IF_FAILED(launch(draw_sample<F>, kSampleSize / kThreads, stream, problem, workspace));
-    RETURN_IF_FAILED(launch(choose_pivots<F>, 2, stream, problem, workspace));
-    RETURN_IF_FAILED(launch(partition<F>, blocks, stream, problem, workspace));
+    RETURN_IF_FAILED(launch(partition<F>, kPivots + blocks, stream, problem, workspace));
+  } else {
+    RETURN_IF_FAILED(cudaMemsetAsync(workspace.state, 0, sizeof(State<F>), stream));
   }
-  for (int level = 0; level < kLevels<F>; ++level) {
-    RETURN_IF_FAILED(launch(count_level<F>, blocks, stream, problem, workspace, level));
-  }
-  RETURN_IF_FAILED(launch(sum_candidates<F>, blocks, stream, problem, workspace));
-  return launch(finish<F>, 1, stream, problem, workspace);
+  return launch(select_among_candidates<F>, kLevels<F> * blocks + 1, stream, problem, workspace, blocks);
 }
 
 // Calls `use` with an object of the format's type.
@@ -84,8 +80,9 @@ int64_t fusedloss_sample_positions(int64_t length, int64_t* positions) {
   return kSampleSize;
 }
 
-int fusedloss_select(const void* items, int64_t length, int format, const double* count, double alpha, int64_t k,
-                     int exact, int mean, void* value, double* cut, void* workspace, void* stream) {
+int fusedloss_select(const void* items, int64_t length, int format, const double* count, double alpha,
+                     double alpha_error, int64_t k, int exact, int mean, void* value, double* cut, void* workspace,
+                     void* stream) {
   const bool tail_is_valid = k > 0 || (k == 0 && alpha > 0 && alpha <= 1);
   if (!tail_is_valid || static_cast<Count>(length) > kLengthMax || (length && !items) || !value || !cut) {
     return cudaErrorInvalidValue;
@@ -94,8 +91,9 @@ int fusedloss_select(const void* items, int64_t length, int format, const double
     using F = decltype(tag);
     if (reinterpret_cast<uintptr_t>(items) % sizeof(typename F::Bits)) return cudaErrorInvalidValue;
     const Span<F> span(static_cast<const typename F::Bits*>(items), length);
+    auto* result = static_cast<typename F::Real*>(value);
     const Problem<F> problem = {
-        span, count, alpha, static_cast<double>(k), exact != 0, mean != 0, static_cast<typename F::Real*>(value), cut};
+        span, count, alpha, alpha_error, static_cast<double>(k), exact != 0, mean != 0, result, cut};
     return queue_selection(problem, workspace, static_cast<cudaStream_t>(stream));
   });
 }

@@ -28,17 +28,18 @@ FUSEDLOSS_API int64_t fusedloss_sample_positions(int64_t length, int64_t* positi
 
 /* Queue the selection on `stream`. All other pointers are to device memory.
  *
- * items      `length` values, at most 2^40, aligned to their own size. Masked items hold -inf.
- * count      The number of unmasked items, or null if all are.
- * alpha, k   The tail is k items if k > 0, and otherwise the fraction alpha of the unmasked ones.
- * exact      Give the boundary item a fractional share instead of rounding the tail up.
- * mean       Divide the tail's sum by its size.
- * value      Receives a double for FUSEDLOSS_FLOAT64 and a float otherwise.
- * cut        Receives threshold, share above, share at, tail size, count above and count of ties.
- * workspace  Aligned to 16 bytes, with any contents. */
+ * items        `length` values, at most 2^40, aligned to their own size. Masked items hold -inf.
+ * count        The number of unmasked items, or null if all are.
+ * alpha, k     The tail is k items if k > 0, and otherwise the fraction alpha of the unmasked ones.
+ * alpha_error  A tail within this relative error of a whole number of items is that number.
+ * exact        Give the boundary item a fractional share instead of rounding the tail up.
+ * mean         Divide the tail's sum by its size.
+ * value        Receives a double for FUSEDLOSS_FLOAT64 and a float otherwise.
+ * cut          Receives threshold, share above, share at, tail size, count above and count of ties.
+ * workspace    Aligned to 16 bytes, with any contents. */
 FUSEDLOSS_API int fusedloss_select(const void* items, int64_t length, int format, const double* count, double alpha,
-                                   int64_t k, int exact, int mean, void* value, double* cut, void* workspace,
-                                   void* stream);
+                                   double alpha_error, int64_t k, int exact, int mean, void* value, double* cut,
+                                   void* workspace, void* stream);
 
 #ifdef __cplusplus
 }

@@ -13,7 +13,6 @@ struct Share {
   unsigned blocks;
 
   __device__ static Share alone() { return {0, 1}; }
-  __device__ static Share of_grid() { return {blockIdx.x, gridDim.x}; }
 };
 
 // The items must not be written by the kernel that reads them: loads take the read-only path.
@@ -30,22 +29,29 @@ class Span {
   __host__ __device__ Count tiles() const { return (length_ + kPerTile - 1) / kPerTile; }
   __device__ Bits operator[](Count index) const { return __ldg(data_ + index); }
 
-  // Calls `visit` on each item of this block's share, always in the same thread and order. All threads of the block
-  // call `after_tile` together, at most kPerTile / kThreads items apart; a few items may follow the last call.
+  // Calls `visit` on each item of this block's share. An item's index alone decides its thread and its place in the
+  // order, so a sum does not depend on the address. All threads of the block call `after_tile` together, at most
+  // kPerTile / kThreads items apart; one item may follow the last call.
   template <class Visit, class AfterTile>
   __device__ __forceinline__ void sweep(Share share, Visit visit, AfterTile after_tile) const {
-    const Count to_alignment = (0 - reinterpret_cast<uintptr_t>(data_)) % sizeof(uint4) / sizeof(Bits);
-    const Count head = to_alignment < length_ ? to_alignment : length_;
-    const Count vectors = (length_ - head) / kPerLoad;
-    const uint4* body = reinterpret_cast<const uint4*>(data_ + head);
+    const bool aligned = reinterpret_cast<uintptr_t>(data_) % sizeof(uint4) == 0;
+    const Count vectors = length_ / kPerLoad;
 
     constexpr Count kTileVectors = kThreads * kLoadsInFlight;
     for (Count start = share.index * kTileVectors; start < vectors; start += share.blocks * kTileVectors) {
       const unsigned present = static_cast<unsigned>(vectors - start < kTileVectors ? vectors - start : kTileVectors);
+      const Bits* first = data_ + (start + threadIdx.x) * kPerLoad;
       uint4 loaded[kLoadsInFlight] = {};
+      const auto load_tile = [&](auto load_vector) {
 #pragma unroll
-      for (int load = 0; load < kLoadsInFlight; ++load) {
-        if (load * kThreads + threadIdx.x < present) loaded[load] = __ldg(body + start + threadIdx.x + load * kThreads);
+        for (int load = 0; load < kLoadsInFlight; ++load) {
+          if (load * kThreads + threadIdx.x < present) loaded[load] = load_vector(first + load * kThreads * kPerLoad);
+        }
+      };
+      if (aligned) {
+        load_tile([](const Bits* address) { return __ldg(reinterpret_cast<const uint4*>(address)); });
+      } else {
+        load_tile([](const Bits* address) { return load_item_by_item(address); });
       }
 #pragma unroll
       for (int load = 0; load < kLoadsInFlight; ++load) {
@@ -58,8 +64,8 @@ class Span {
       after_tile();
     }
 
-    // The items before and after the aligned body are fewer than a warp.
-    const Count loose = threadIdx.x < head ? threadIdx.x : threadIdx.x + vectors * kPerLoad;
+    // The items after the last whole vector.
+    const Count loose = vectors * kPerLoad + threadIdx.x;
     if (share.index == 0 && loose < length_) visit((*this)[loose]);
   }
 
@@ -69,6 +75,15 @@ class Span {
   }
 
  private:
+  __device__ static uint4 load_item_by_item(const Bits* address) {
+    Bits items[kPerLoad];
+#pragma unroll
+    for (int item = 0; item < kPerLoad; ++item) items[item] = __ldg(address + item);
+    uint4 vector;
+    memcpy(&vector, items, sizeof(uint4));
+    return vector;
+  }
+
   const Bits* data_;
   Count length_;
 };

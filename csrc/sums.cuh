@@ -1,68 +1,138 @@
-// Two ways to add many terms: accurately in a fixed order, and with the same bits in any order.
+// Two ways to add many items without overflow: accurately in a fixed order, and with the same bits in any order.
+// Neither does float64 arithmetic for each 16- or 32-bit item, which a GeForce card runs at 1/64 of float32's rate.
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "formats.cuh"
 
 namespace fusedloss {
 
-// Kahan's sum, whose error does not grow with the number of terms.
-class CompensatedSum {
- public:
-  __device__ void add(double term) {
-    const double corrected = term - excess_;
-    const double sum = sum_ + corrected;
-    excess_ = fabs(sum) < INFINITY ? (sum - sum_) - corrected : 0.0;
-    sum_ = sum;
+constexpr int kShrinkBits = 64;
+constexpr double kShrink = 0x1p-64;
+
+// A sum taken twice: of the terms, and of the terms times kShrink. The second cannot overflow. It loses the smallest
+// terms, so it is used only if the first did overflow, and then they do not matter.
+struct Sum {
+  double plain;
+  double shrunk;
+
+  // No copies of an infinity add up to 0.
+  __device__ static Sum of_copies(double term, double copies) {
+    return copies == 0 ? Sum{} : Sum{term * copies, term * kShrink * copies};
   }
 
-  __device__ double total() const { return sum_; }
-
- private:
-  double sum_ = 0;
-  double excess_ = 0;
+  __device__ Sum operator+(const Sum& other) const { return {plain + other.plain, shrunk + other.shrunk}; }
 };
 
-// Fixed point for terms up to a known magnitude. Integers add associatively, so their order cannot change the sum.
-// A term loses less than 2^-85 of that magnitude, and 2^40 terms cannot overflow the sum.
+// One thread's sum of 16- or 32-bit items. A tile's items, 32 at most, are added in float32 and the tiles in float64.
+class NarrowSum {
+ public:
+  __device__ void add(float item) {
+    tile_ += item;
+    shrunk_tile_ = fmaf(item, static_cast<float>(kShrink), shrunk_tile_);
+  }
+
+  __device__ void close_tile() {
+    const bool fits = fabsf(tile_) < INFINITY;
+    total_ = fma(static_cast<double>(fits ? tile_ : shrunk_tile_), fits ? 1.0 : 1 / kShrink, total_);
+    tile_ = shrunk_tile_ = 0;
+  }
+
+  __device__ Sum total() const { return Sum::of_copies(total_, 1); }
+
+ private:
+  float tile_ = 0;
+  float shrunk_tile_ = 0;
+  double total_ = 0;
+};
+
+// One thread's sum of float64 items. Kahan's method adds the tiles, so the error does not grow with their number.
+class WideSum {
+ public:
+  __device__ void add(double item) {
+    // Only the shrunk sum is kept once an item is large enough that 2^40 like it could overflow.
+    if (scale_ == 1 && fabs(item) >= 0x1p980) {
+      scale_ = kShrink;
+      tile_ *= kShrink;
+      total_ *= kShrink;
+      excess_ *= kShrink;
+    }
+    tile_ = fma(item, static_cast<double>(scale_), tile_);
+  }
+
+  __device__ void close_tile() {
+    const double corrected = tile_ - excess_;
+    const double total = total_ + corrected;
+    excess_ = fabs(total) < INFINITY ? (total - total_) - corrected : 0.0;
+    total_ = total;
+    tile_ = 0;
+  }
+
+  __device__ Sum total() const { return scale_ == 1 ? Sum::of_copies(total_, 1) : Sum{total_ / kShrink, total_}; }
+
+ private:
+  double tile_ = 0;
+  double total_ = 0;
+  double excess_ = 0;
+  float scale_ = 1;
+};
+
+template <class F>
+using OrderedSum = std::conditional_t<F::kBits == 64, WideSum, NarrowSum>;
+
+// Held as two halves, because the compiler moves a whole __int128 through local memory to shuffle it.
+struct Integer128 {
+  Count lower;
+  Count upper;
+
+  __device__ Integer128 operator+(const Integer128& other) const {
+    const Count sum = lower + other.lower;
+    return {sum, upper + other.upper + (sum < lower)};
+  }
+};
+
+// Fixed point for the finite items between two keys. Integers add associatively, so their order cannot change the sum.
+// An item loses less than 2^-85 of the larger end's magnitude, and 2^40 items cannot overflow the sum.
+template <class F>
 class FixedPoint {
  public:
-  // Held as two halves, because the compiler moves a whole __int128 through local memory to shuffle it.
-  struct Integer {
-    Count lower;
-    long long upper;
+  using Key = typename F::Key;
 
-    __device__ Integer operator+(const Integer& other) const {
-      const Count sum = lower + other.lower;
-      return {sum, upper + other.upper + (sum < lower)};
-    }
-  };
-
-  __device__ explicit FixedPoint(double finite_bound) {
-    const int shift = finite_bound > 0 ? 53 - ilogb(finite_bound) : 0;
-    first_scale_ = scalbn(1.0, shift / 2);
-    second_scale_ = scalbn(1.0, shift - shift / 2);
+  __device__ FixedPoint(Key one_end, Key other_end) {
+    const Key one = F::magnitude_of(one_end), other = F::magnitude_of(other_end);
+    top_exponent_ = exponent_of(one > other ? one : other);
   }
 
-  __device__ Integer encode(double term) const {
-    const double scaled = term * first_scale_ * second_scale_;
-    const double floored = floor(scaled);
-    const auto whole = static_cast<long long>(floored);
-    const auto fraction = static_cast<Count>((scaled - floored) * kOne);
-    return Integer{static_cast<Count>(whole) << 32, whole >> 32} + Integer{fraction, 0};
+  __device__ Integer128 encode(Key key) const {
+    const Key magnitude = F::magnitude_of(key);
+    const int exponent = exponent_of(magnitude);
+    // A normal number keeps a 1 of its exponent field, which is its implicit leading bit.
+    const __int128 significand = magnitude - (static_cast<Key>(exponent - 1) << F::kFractionBits);
+    const int below_top = top_exponent_ - exponent;
+    const __int128 units = significand << (kPoint - F::kFractionBits) >> (below_top < 127 ? below_top : 127);
+    const __int128 with_sign = key < F::kSign ? -units : units;
+    return {static_cast<Count>(with_sign), static_cast<Count>(with_sign >> 64)};
   }
 
-  __device__ double decode(Integer sum) const {
-    const double units = static_cast<double>(sum.upper) * 0x1p64 + static_cast<double>(sum.lower);
-    return units / kOne / first_scale_ / second_scale_;
+  __device__ Sum decode(Integer128 sum) const {
+    const auto signed_upper = static_cast<long long>(sum.upper);
+    const double units = static_cast<double>(signed_upper) * 0x1p64 + static_cast<double>(sum.lower);
+    const int exponent = top_exponent_ - F::kExponentBias - kPoint;
+    return {scalbn(units, exponent), scalbn(units, exponent - kShrinkBits)};
   }
 
  private:
-  static constexpr double kOne = 0x1p32;
-  // Their product, a power of two, would overflow for a subnormal bound.
-  double first_scale_;
-  double second_scale_;
+  static constexpr int kPoint = 85;
+
+  // Subnormal numbers are spaced like those whose exponent field is 1.
+  __device__ static int exponent_of(Key magnitude) {
+    const int field = static_cast<int>(magnitude >> F::kFractionBits);
+    return field > 1 ? field : 1;
+  }
+
+  int top_exponent_;
 };
 
 }  // namespace fusedloss

@@ -2,9 +2,11 @@
 // fusedloss/selection/tail.py is the twin of this file.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "span.cuh"
+#include "sums.cuh"
 
 namespace fusedloss {
 
@@ -14,6 +16,7 @@ struct Problem {
   Span<F> items;
   const double* count;
   double alpha;
+  double alpha_error;
   double item_limit;  // 0 if alpha sizes the tail.
   bool exact;
   bool mean;
@@ -32,11 +35,11 @@ struct Boundary {
   double threshold;
   double above;
   double ties;
-  double sum_above;
+  Sum sum_above;
 
-  __device__ static Boundary nan() { return {NAN, NAN, NAN, NAN}; }
+  __device__ static Boundary nan() { return {NAN, NAN, NAN, {NAN, NAN}}; }
 
-  __device__ static Boundary at(double threshold, Count above, Count ties, double sum_above) {
+  __device__ static Boundary at(double threshold, Count above, Count ties, Sum sum_above) {
     return {threshold, static_cast<double>(above), static_cast<double>(ties), sum_above};
   }
 };
@@ -45,21 +48,35 @@ template <class F>
 __device__ TailSize tail_size(const Problem<F>& problem) {
   const double length = static_cast<double>(problem.items.length());
   const double n = problem.count ? *problem.count : length;
-  const double size = problem.alpha * n;
+  const double product = problem.alpha * n;
   // 0.07 * 100 is 7.000000000000001, which must not reach for an eighth item.
-  const double rank = problem.item_limit > 0 ? fmin(n, problem.item_limit) : ceil(size * (1 - 1e-14));
+  const double size = fabs(product - rint(product)) <= product * problem.alpha_error ? rint(product) : product;
+  const double rank = problem.item_limit > 0 ? fmin(n, problem.item_limit) : ceil(size);
   const double k = problem.exact && problem.item_limit == 0 ? size : rank;
   return {length - n, k, static_cast<Count>(fmax(1.0, fmin(rank, length)))};
 }
 
+// The value of a tail whose threshold is finite.
+template <class F>
+__device__ double tail_value(const Boundary& boundary, double divisor, double weight_at, bool mean) {
+  const double plain = boundary.sum_above.plain / divisor + weight_at * boundary.threshold;
+  const double shrunk = boundary.sum_above.shrunk / divisor + weight_at * (boundary.threshold * kShrink);
+  const double value = fabs(plain) < INFINITY ? plain : shrunk / kShrink;
+  // Rounding must not carry a mean of finite items past the largest finite number.
+  constexpr double kLargest = F::kBits == 64 ? DBL_MAX : FLT_MAX;
+  return mean && fabs(shrunk) < INFINITY ? fmax(-kLargest, fmin(value, kLargest)) : value;
+}
+
 // Writes value and cut. The boundary's ties include the masked items if its threshold is -inf.
 template <class F>
-__device__ void conclude(const Problem<F>& problem, const TailSize& size, const Boundary& boundary) {
+__device__ void conclude(const Problem<F>& problem, const Boundary& boundary) {
+  const TailSize size = tail_size(problem);
   const double threshold = boundary.threshold;
   const double ties = threshold == -INFINITY ? boundary.ties - size.masked : boundary.ties;
   const double divisor = problem.mean && size.k > 0 ? size.k : 1.0;
   const double weight_at = (size.k - boundary.above) / divisor;
-  const double value = fabs(threshold) == INFINITY ? threshold : boundary.sum_above / divisor + weight_at * threshold;
+  const double value =
+      fabs(threshold) == INFINITY ? threshold : tail_value<F>(boundary, divisor, weight_at, problem.mean);
   *problem.value = static_cast<typename F::Real>(size.k > 0 ? value : 0.0);
   problem.cut[0] = threshold;
   problem.cut[1] = threshold != threshold ? threshold : size.k > 0 ? 1.0 / divisor : 0.0;

@@ -1,10 +1,11 @@
 // The size switches, and the memory through which the kernels of a long selection pass on their results.
 //
-// No kernel reads what another block of the same launch writes, so launch order is the only synchronisation.
+// What one block reads from another of the same launch is a Posted value. All else is read in a later launch.
 #pragma once
 
 #include "radix.cuh"
 #include "sums.cuh"
+#include "turns.cuh"
 
 namespace fusedloss {
 
@@ -12,7 +13,7 @@ constexpr Count kOneBlockMax = 1 << 15;
 constexpr Count kBracketMin = 1 << 22;  // Below it the items stay in L2, so reading them again is cheap.
 constexpr Count kLengthMax = Count{1} << 40;
 constexpr unsigned kSampleSize = 1 << 15;
-constexpr int kBlocksMax = kThreads;  // The last kernel gives each block's sums a thread.
+constexpr int kBlocksMax = kThreads;  // The concluding block gives each block's sums a thread.
 
 // How the items fell around the pivots. An item equal to both counts as at the high one.
 struct Tally {
@@ -23,26 +24,29 @@ struct Tally {
   Count nans;
 };
 
-struct Sums {
-  double above;
-  double between;
-  FixedPoint::Integer candidates;  // Those above the threshold.
+struct BracketSums {
+  Sum above;
+  Sum between;
 
-  __device__ Sums operator+(const Sums& other) const {
-    return {above + other.above, between + other.between, candidates + other.candidates};
+  __device__ BracketSums operator+(const BracketSums& other) const {
+    return {above + other.above, between + other.between};
   }
 };
 
-// Zeroed before the first kernel.
+// All that one selection keeps besides items. The first stream operation zeroes it.
 template <class F>
 struct alignas(16) State {
-  Count high_key;
-  Count low_key;
+  Turns bracket_turns;
+  Posted<Count> high_key;
+  Posted<Count> low_key;
   Tally tally;
-  Count highest_candidate_key;
-  Search searches[kLevels<F> + 1];  // Before each digit, and after the last.
-  Count histograms[kLevels<F>][kBins];
-  Sums sums[kBlocksMax];
+  BracketSums bracket_sums[kBlocksMax];
+
+  Turns radix_turns;
+  Posted<Count> highest_candidate_key;
+  Posted<Search> searches[kLevels<F>];  // Before each digit.
+  Posted<Count> histograms[kLevels<F>][kBins];
+  Posted<Integer128> candidate_sums[kBlocksMax];
 };
 
 template <class F>

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,19 +12,10 @@ from fusedloss.functional import cvar
 from fusedloss.testing import assert_matches_reference
 
 from .families import INF, module
+from .selection.data import by_sorting
 from .selection.emulation import emulated_cuda
 
 pytestmark = pytest.mark.usefixtures("device")
-
-
-def by_sorting(losses, k):
-    """The mean of the k worst, where k may be fractional, and its gradient with ties shared."""
-    x = losses.detach().double()
-    threshold = x.flatten().sort(descending=True).values[math.ceil(k) - 1]
-    above, tied = x > threshold, x == threshold
-    share = (above + tied * (k - above.sum().double()) / tied.sum()) / k
-    return (share * x)[share > 0].sum(), share
-
 
 DATA = {
     "random": lambda n: torch.randn(n),
@@ -88,6 +80,29 @@ def test_edges(losses, options, value, gradient, backend):
     found.backward()
     expected = torch.tensor(value, dtype=torch.float32), torch.tensor(gradient, dtype=torch.float32)
     torch.testing.assert_close((found, losses.grad), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("tail", ["ceil", "exact"])
+@pytest.mark.parametrize("alpha", [np.float32(0.1), torch.tensor(0.1).item(), 1 - np.float32(0.9)], ids=repr)
+def test_a_tail_fraction_that_passed_through_float32(alpha, tail, backend):
+    losses = torch.arange(10.0, requires_grad=True)
+    value = cvar(losses, alpha, tail=tail, backend=backend)
+    assert value == 9 and torch.autograd.grad(value, losses)[0].tolist() == [0] * 9 + [1]
+    assert CVaRLoss(alpha, "mae", tail=tail, backend=backend)(losses, torch.zeros(10)) == 9
+
+
+@pytest.mark.parametrize("tail", ["ceil", "exact"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_float64_tail_near_the_largest_number_is_finite(sign, tail, backend):
+    losses = torch.tensor([1.0, 1.7, 1.5, 1.3, 1.1, 1.2], dtype=torch.float64).mul(sign * 1e308).requires_grad_()
+    value = cvar(losses, 0.5, tail=tail, backend=backend)
+    torch.testing.assert_close((value, *torch.autograd.grad(value, losses)), by_sorting(losses, 3), rtol=1e-15, atol=0)
+
+
+def test_a_float64_sum_overflows_only_if_its_total_does(backend):
+    losses = torch.tensor([1.5e308, 1.5e308, -1.6e308], dtype=torch.float64)
+    assert cvar(losses, k=3, reduction="sum", backend=backend).item() == pytest.approx(1.4e308, rel=1e-15)
+    assert cvar(losses, k=2, reduction="sum", backend=backend) == INF
 
 
 @pytest.mark.parametrize("small", [False, True])

@@ -12,7 +12,7 @@ Every selection is ``select_*(items, count, tail) -> (value, cut)``.
     float64 ``[threshold, share_above, share_at, k, above, ties]``. The derivative of ``value`` is ``share_above`` for
     each of the ``above`` items greater than the threshold, ``share_at`` for each of the ``ties`` equal to it, and 0
     for the rest. If an item is NaN, so is every entry but ``k``. With no unmasked item the threshold is -inf and the
-    other entries are 0.
+    other entries are 0. `select_across` may round the threshold down to a number that this rank can compare with.
 """
 
 from .across import select_across

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .radix import radix_boundary
+from .radix import count_first_digit, radix_boundary, sums_above
 from .tail import Boundary, Tail, conclude, tail_size, value_dtype
 
 DIRECT_MAX = 2**14
@@ -14,7 +15,17 @@ SHORT_TAIL_DIRECT_MAX = 2**17
 BLOCK = 2**18
 SAMPLE_MAX = 2**16
 
-_NAN = Boundary(math.nan, math.nan, math.nan, math.nan)
+
+class _Found(NamedTuple):
+    """A `Boundary` that has been read on the host."""
+
+    threshold: float
+    above: float
+    ties: float
+    sum_above: float
+
+
+_NAN = _Found(math.nan, math.nan, math.nan, math.nan)
 
 
 def select_cpu(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tensor, Tensor]:
@@ -22,8 +33,11 @@ def select_cpu(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tensor,
     length = items.shape[0]
     n = length if count is None else count.item()
     k, rank = tail_size(n, tail)
-    boundary = _boundary(items, int(rank)) if rank else Boundary(-math.inf, 0, length, 0.0)
-    return conclude(items, boundary, k, length - n, tail)
+    found = _boundary(items, int(rank)) if rank else _Found(-math.inf, 0, length, 0.0)
+    shrunk = None
+    if math.isfinite(found.threshold) and not math.isfinite(abs(found.sum_above) + k * abs(found.threshold)):
+        shrunk = sums_above(items, found.threshold)[1].item()
+    return conclude(items, Boundary(*found, shrunk), k, length - n, tail)
 
 
 def sample_positions(length: int) -> Tensor:
@@ -34,18 +48,21 @@ def sample_positions(length: int) -> Tensor:
     return torch.arange(size, dtype=torch.float64, device="cpu").add_(scatter).mul_(stretch).long()
 
 
-def _boundary(items: Tensor, rank: int) -> Boundary:
+def _boundary(items: Tensor, rank: int) -> _Found:
     length = items.shape[0]
     # For up to a 64th of the items, topk keeps a heap instead of partitioning, and stays ahead for longer.
     if length <= (SHORT_TAIL_DIRECT_MAX if rank * 64 <= length else DIRECT_MAX):
         return _direct_boundary(items, rank)
-    boundary = _bracketed_boundary(items, rank)
-    if boundary is None:
-        return Boundary(*map(float, radix_boundary(items, items.new_tensor(rank, dtype=torch.int64))))
-    return boundary
+    # Autocast refuses to join float16 pieces when its own dtype is bfloat16, and the reverse.
+    with torch.autocast("cpu", enabled=False):
+        found = _bracketed_boundary(items, rank)
+    if found is not None:
+        return found
+    boundary = radix_boundary(items, items.new_tensor(rank, dtype=torch.int64), count_first_digit(items))
+    return _Found(float(boundary.threshold), float(boundary.above), float(boundary.ties), float(boundary.sum_above))
 
 
-def _direct_boundary(items: Tensor, rank: int) -> Boundary:
+def _direct_boundary(items: Tensor, rank: int) -> _Found:
     top = items.topk(rank, sorted=False).values
     lowest = top.min()  # NaN if any item is, since topk ranks NaN first.
     threshold = lowest.item()
@@ -53,10 +70,10 @@ def _direct_boundary(items: Tensor, rank: int) -> Boundary:
         return _NAN
     ties = torch.count_nonzero(items == lowest).item()
     above = rank - 1 if ties == 1 else torch.count_nonzero(top > lowest).item()
-    return Boundary(threshold, above, ties, torch.threshold(top, threshold, 0).sum(dtype=torch.float64).item())
+    return _Found(threshold, above, ties, torch.threshold(top, threshold, 0).sum(dtype=torch.float64).item())
 
 
-def _bracketed_boundary(items: Tensor, rank: int) -> Boundary | None:
+def _bracketed_boundary(items: Tensor, rank: int) -> _Found | None:
     """Return None if the sample misled: the threshold is outside the bracket, or too much is inside."""
     low, high = _pivots(items, rank)
     if math.isnan(low) or math.isnan(high):
@@ -82,7 +99,7 @@ def _bracketed_boundary(items: Tensor, rank: int) -> Boundary | None:
     if rank > reached + inside:
         return _boundary_at(items, rank, low)
     threshold, above, ties, sum_above = _boundary(torch.cat(pieces), rank - reached)
-    return Boundary(threshold, reached + above, ties, sum_reached + sum_above)
+    return _Found(threshold, reached + above, ties, sum_reached + sum_above)
 
 
 def _pivots(items: Tensor, rank: int) -> tuple[float, float]:
@@ -100,7 +117,7 @@ def _pivots(items: Tensor, rank: int) -> tuple[float, float]:
     return low, high
 
 
-def _boundary_at(items: Tensor, rank: int, pivot: float) -> Boundary | None:
+def _boundary_at(items: Tensor, rank: int, pivot: float) -> _Found | None:
     """The boundary if its threshold is ``pivot``, as it is where many items tie."""
     ties, per_block = 0, []
     for block, (marks, _) in _blocks(items):
@@ -109,7 +126,7 @@ def _boundary_at(items: Tensor, rank: int, pivot: float) -> Boundary | None:
     above, sum_above = _totals(per_block)
     if math.isnan(sum_above) and _has_nan(items):
         return _NAN
-    return Boundary(pivot, above, ties, sum_above) if above < rank <= above + ties else None
+    return _Found(pivot, above, ties, sum_above) if above < rank <= above + ties else None
 
 
 def _blocks(items: Tensor) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:

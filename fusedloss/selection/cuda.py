@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .fraction import read_fraction
 from .tail import CUT_LENGTH, Tail, value_dtype
 
 LIBRARY_PATH = Path(__file__).with_name("libfusedloss_select.so")
@@ -20,10 +21,13 @@ _SIGNATURES = {
     "fusedloss_sample_positions": (c_int64, [c_int64, c_void_p]),
     "fusedloss_select": (
         c_int,
-        [c_void_p, c_int64, c_int, c_void_p, c_double, c_int64, c_int, c_int, c_void_p, c_void_p, c_void_p, c_void_p],
+        [c_void_p, c_int64, c_int, c_void_p, c_double, c_double, c_int64, c_int, c_int, *[c_void_p] * 4],
     ),
 }
-_BUILD = "with nvcc on PATH, reinstall fusedloss from source or run `python setup.py build_ext --inplace` in a checkout"
+_BUILD = (
+    "with nvcc 12.8 or newer on PATH, reinstall fusedloss from source or run `python setup.py build_ext --inplace` in "
+    "a checkout"
+)
 _REMEDIES = {
     35: "install an NVIDIA driver that supports the CUDA release it was built with (580 or newer for CUDA 13)",
     100: "make a GPU visible to this process",
@@ -44,7 +48,10 @@ def load_library(path: Path) -> ctypes.CDLL:
 def library_problem(device: int = -1) -> str | None:
     """Say why `select_cuda` cannot run on a GPU, by default the current one, and what to do. None if it can."""
     if not LIBRARY_PATH.exists():
-        return f"the CUDA selection library is not built; {_BUILD}"
+        # setup.py leaves this note when it tries to build the library and fails.
+        note = LIBRARY_PATH.with_name("build_failure.txt")
+        cause = note.read_text(encoding="utf-8") if note.exists() else "no install has run with nvcc on PATH"
+        return f"the CUDA selection library is not built ({cause}); {_BUILD}"
     try:
         library = load_library(LIBRARY_PATH)
     except (OSError, AttributeError) as error:
@@ -72,7 +79,7 @@ def select_cuda(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tensor
             length,
             item_format,
             None if count is None else count.data_ptr(),
-            tail.alpha or 0.0,
+            *read_fraction(tail.alpha or 0.0),
             tail.item_limit(),
             tail.exact,
             tail.mean,

@@ -2,10 +2,10 @@
 
 import functools
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.autograd_function import VmapInfo
 
 from .cpu import select_cpu
 from .cuda import library_problem, select_cuda
@@ -55,12 +55,20 @@ def select_operator(
 
 
 @select_operator.register_fake
-def _(items: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+def _(items: Tensor, *options: object) -> tuple[Tensor, Tensor]:
     return items.new_empty((), dtype=value_dtype(items)), items.new_empty(CUT_LENGTH, dtype=torch.float64)
 
 
 @select_operator.register_vmap
-def _(info: Any, in_dims: tuple[int | None, ...], items: Tensor, count: Tensor | None, *options: Any) -> Any:
-    alpha, k, exact, mean = options
+def _(
+    info: VmapInfo,
+    in_dims: tuple[int | None, ...],
+    items: Tensor,
+    count: Tensor | None,
+    alpha: float | None,
+    k: int,
+    exact: bool,
+    mean: bool,
+) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
     rows = items.expand(info.batch_size, -1) if in_dims[0] is None else items.movedim(in_dims[0], 0)
     return select_torch(rows, count, Tail(alpha, k or None, exact, mean)), (0, 0)

@@ -1,4 +1,7 @@
-"""A radix select in torch operators: bounded memory, no host read, and counts that add up across processes."""
+"""A radix select in torch operators: bounded memory, no host read, and counts that add up across processes.
+
+The keys are those of the items as float64, whatever their dtype, so that counts from different dtypes add up too.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,46 +9,68 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .tail import Boundary
+from .tail import Boundary, sum_without_overflow
 
-DIGIT_BITS = 11
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+# From the most significant. The items are read only for the digits that their dtype can fill: two for 16 bits, three
+# for float32.
+_DIGIT_WIDTHS = (13, 13, 13, 13, 12)
+_SIGN_AND_EXPONENT_BITS = 12
 
 
-def radix_boundary(items: Tensor, rank: Tensor, pool: Callable[[Tensor], object] = lambda local: None) -> Boundary:
-    """Find the item of ``rank`` one digit at a time, from the most significant.
+def count_first_digit(items: Tensor) -> Tensor:
+    """The histogram with which `radix_boundary` starts."""
+    return _count_digits(items, None, 64 - _DIGIT_WIDTHS[0], _DIGIT_WIDTHS[0])
 
-    ``pool`` adds to a tensor, in place, its counterparts for the items held elsewhere. With no item anywhere the
-    threshold is -inf.
+
+def radix_boundary(
+    items: Tensor, rank: Tensor, histogram: Tensor, pool: Callable[[Tensor], object] = lambda local: None
+) -> Boundary:
+    """Find the item of ``rank`` one digit at a time.
+
+    ``pool`` adds to a tensor, in place, its counterparts for the items held elsewhere. ``histogram`` is that of the
+    first digit, already pooled. With no item anywhere the threshold is -inf.
     """
-    bits = 8 * items.element_size()
-    remaining = rank.long().clamp(min=1)
-    above = torch.zeros_like(remaining)
-    prefix = None
-    for top in range(bits, 0, -DIGIT_BITS):
-        width = min(DIGIT_BITS, top)
-        histogram = _count_digits(items, prefix, top - width, width)
+    rank = rank.long().clamp(min=1)
+    digit, above = _pick_digit(histogram, rank)
+    prefix, shift = digit - 2 ** (_DIGIT_WIDTHS[0] - 1), 64 - _DIGIT_WIDTHS[0]
+    for width in _DIGIT_WIDTHS[1:]:
+        if 64 - shift < _key_bits(items.dtype):
+            local = _count_digits(items, prefix, shift - width, width)
+        else:
+            # The rest of every local key is zeros, so the keys that have matched so far all fall in the first bin.
+            local = torch.nn.functional.pad(local.take(digit).reshape(1), (0, 2**width - 1))
+        histogram = local.clone()
         pool(histogram)
-        in_higher_bins = histogram.sum() - histogram.cumsum(0)
-        digit = (in_higher_bins >= remaining).sum()
-        passed, ties = in_higher_bins.take(digit), histogram.take(digit)
-        above, remaining = above + passed, remaining - passed
-        prefix = digit - 2 ** (width - 1) if prefix is None else prefix * 2**width + digit
-    assert prefix is not None
-    threshold = torch.where(ties > 0, _item_of(prefix, items.dtype), -math.inf)
+        digit, passed = _pick_digit(histogram, rank - above)
+        prefix, shift, above = prefix * 2**width + digit, shift - width, above + passed
+    ties = histogram.take(digit)
+    threshold = torch.where(ties > 0, _item_of(prefix), -math.inf)
 
-    sums = [items.new_zeros(2, dtype=torch.float64)]
-    for block in _blocks(items):
-        sums.append(torch.stack([block.where(block > threshold, 0).sum(dtype=torch.float64), block.isnan().any()]))
-    totals = torch.stack(sums).sum(0)
+    totals = sums_above(items, threshold)
     pool(totals)
-    sum_above, nans = totals
-    return Boundary(*[torch.where(nans > 0, math.nan, part.double()) for part in (threshold, above, ties, sum_above)])
+    plain, shrunk, nans = totals
+    return Boundary(*[torch.where(nans > 0, math.nan, x.double()) for x in (threshold, above, ties, plain, shrunk)])
+
+
+def sums_above(items: Tensor, threshold: Tensor | float) -> Tensor:
+    """`sum_without_overflow` of the items above ``threshold``, and a third number that is 0 unless an item is NaN."""
+    sums = [items.new_zeros(3, dtype=torch.float64)]
+    for block in _blocks(items):
+        plain, shrunk = sum_without_overflow(block.where(block.double() > threshold, 0))
+        sums.append(torch.stack([plain, shrunk, block.isnan().any().double()]))
+    return torch.stack(sums).sum(0)
+
+
+def _pick_digit(histogram: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:
+    """The bin that holds the key of ``rank``, and the number of keys in higher bins."""
+    in_higher_bins = histogram.sum() - histogram.cumsum(0)
+    digit = (in_higher_bins >= rank).sum()
+    return digit, in_higher_bins.take(digit)
 
 
 def _blocks(items: Tensor) -> Iterator[Tensor]:
     # A CPU wants its temporaries in cache; an accelerator wants few launches.
-    yield from items.split(2**17 if items.is_cpu else 2**23)
+    yield from items.split(2**16 if items.is_cpu else 2**23)
 
 
 def _count_digits(items: Tensor, prefix: Tensor | None, shift: int, width: int) -> Tensor:
@@ -59,16 +84,21 @@ def _count_digits(items: Tensor, prefix: Tensor | None, shift: int, width: int) 
         else:
             digits = leading & (2**width - 1)
             counted = (leading >> width == prefix).long()
-        histogram.index_add_(0, digits.int(), counted)
+        histogram.index_add_(0, digits, counted)
     return histogram
+
+
+def _key_bits(dtype: torch.dtype) -> int:
+    """How many leading bits of a key can be other than 0."""
+    return _SIGN_AND_EXPONENT_BITS - round(math.log2(torch.finfo(dtype).eps))
 
 
 def _keys_of(items: Tensor) -> Tensor:
     """Signed integers in the order of the items, with one key for both zeros."""
-    pattern = items.view(_INTEGERS[items.element_size()])
-    return (pattern & torch.iinfo(pattern.dtype).max) * pattern.sign()
+    pattern = items.double().view(torch.int64)
+    return (pattern & torch.iinfo(torch.int64).max) * pattern.sign()
 
 
-def _item_of(key: Tensor, dtype: torch.dtype) -> Tensor:
-    magnitude = key.abs().to(_INTEGERS[dtype.itemsize]).view(dtype)
+def _item_of(key: Tensor) -> Tensor:
+    magnitude = key.abs().view(torch.float64)
     return torch.where(key < 0, -magnitude, magnitude)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .tail import Boundary, Tail, conclude, tail_size
+from .tail import Boundary, Tail, conclude, sum_without_overflow, tail_size
 
 
 def select_torch(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tensor, Tensor]:
@@ -18,8 +18,8 @@ def select_torch(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tenso
     position = (rank.long() - 1).clamp(min=0).unsqueeze(-1)
     threshold = padded.sort(descending=True).values.gather(-1, position)
     is_above = padded > threshold
-    sum_above = padded.where(is_above, 0).sum(-1, dtype=torch.float64)
-    parts = threshold.squeeze(-1), is_above.sum(-1), (padded == threshold).sum(-1), sum_above
+    sums = sum_without_overflow(padded.where(is_above, 0))
+    parts = threshold.squeeze(-1), is_above.sum(-1), (padded == threshold).sum(-1), *sums
     has_nan = padded.isnan().any(-1)
     boundary = Boundary(*[torch.where(has_nan, math.nan, part.double()) for part in parts])
     return conclude(items, boundary, k, length + 1 - n, tail)

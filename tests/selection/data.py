@@ -55,7 +55,9 @@ KINDS = {
     "one-ulp-apart": _one_ulp_apart,
     "negative": lambda u, dtype: -1 - 100 * u,
     "signed-zeros": lambda u, dtype: _with((u - 0.6) * 0, slice(None, None, 97), -1.0),
-    "huge": lambda u, dtype: (2 * u - 1) * min(torch.finfo(dtype).max, 1e290),
+    "huge": lambda u, dtype: (2 * u - 1) * torch.finfo(dtype).max,
+    "largest": lambda u, dtype: torch.finfo(dtype).max * (1 - (u < 0.01).double() * torch.finfo(dtype).eps),
+    "two-huge": lambda u, dtype: _with(u * 1e-3, slice(len(u) // 3, len(u) // 3 + 2), torch.finfo(dtype).max),
     "subnormal": lambda u, dtype: (2 * u - 1) * torch.finfo(dtype).smallest_normal,
     "infinite": lambda u, dtype: _with(_with(u.clone(), u > 0.99, math.inf), u < 0.01, -math.inf),
     "one-infinity": lambda u, dtype: _with(u, slice(len(u) // 3, len(u) // 3 + 1), math.inf),
@@ -101,6 +103,15 @@ def misleading_items(miss, length, positions, dtype=torch.float32):
     return items
 
 
+def by_sorting(losses, k):
+    """The mean of the k worst, where k may be fractional, and its gradient with ties shared."""
+    x = losses.detach().double()
+    threshold = x.flatten().sort(descending=True).values[math.ceil(k) - 1]
+    above, tied = x > threshold, x == threshold
+    share = (above + tied * (k - above.sum().double()) / tied.sum()) / k
+    return (share * x)[share > 0].sum(), share
+
+
 class Sorted:
     """The unmasked items in descending order, from which every result follows by its definition."""
 
@@ -120,19 +131,21 @@ class Sorted:
 
         limits = torch.finfo(value.dtype)
         if abs(expected_value) > limits.max:
-            expected_value = math.copysign(math.inf, expected_value)
+            # A mean of finite items can pass the limit only by the rounding of this check's own sum.
+            finite_mean = tail.mean and np.isfinite(expected_value)
+            expected_value = math.copysign(limits.max if finite_mean else math.inf, expected_value)
         # A result that is itself subnormal cannot be closer than its spacing.
         spacing = limits.smallest_normal * limits.eps
         tolerance = (1e-13 if value.dtype == torch.float64 else 1e-5) * magnitude + 2 * spacing
-        tolerance = tolerance if math.isfinite(expected_value) else 0
-        np.testing.assert_allclose(value.item(), expected_value, rtol=0, atol=tolerance, err_msg=str(tail))
+        tolerance = float(tolerance) if math.isfinite(expected_value) else 0
+        np.testing.assert_allclose(value.item(), float(expected_value), rtol=0, atol=tolerance, err_msg=str(tail))
 
     def _expect(self, tail):
         n = len(self.descending)
         if n == 0:
             return 0.0, 0.0, [-math.inf, 0, 0, 0, 0, 0]
         rank = min(tail.k, n) if tail.k else max(1, math.ceil(tail.alpha * n * (1 - 1e-14)))
-        k = tail.alpha * n if tail.exact and not tail.k else rank
+        k = tail.alpha * n if tail.exact and not tail.k and abs(tail.alpha * n - rank) > 1e-14 * rank else rank
         if math.isnan(self.descending[0]):
             return math.nan, 0.0, [math.nan, math.nan, math.nan, k, math.nan, math.nan]
 
@@ -144,7 +157,7 @@ class Sorted:
             return threshold, 0.0, cut
         whole, last = self.descending[: rank - 1], np.longdouble(k - (rank - 1)) * threshold
         value = (whole.sum(dtype=np.longdouble) + last) / divisor
-        return float(value), float((np.abs(whole).sum() + abs(last)) / divisor), cut
+        return value, (np.abs(whole).sum(dtype=np.longdouble) + abs(last)) / divisor, cut
 
 
 @functools.lru_cache(maxsize=1)

@@ -32,10 +32,9 @@ _FLAGS = {
 class Controls(ctypes.Structure):
     """The stand-in's settings and counters, described in standin/cuda_runtime.h."""
 
-    _fields_ = [
-        (name, ctypes.c_int64)
-        for name in ("sms", "reversed", "failing_call", "failure", "stream", "calls", "launches", "bytes_loaded")
-    ]
+    _settings = ("sms", "reversed", "failing_call", "failure", "stream")
+    _counters = ("calls", "launches", "memsets", "bytes_loaded")
+    _fields_ = [(name, ctypes.c_int64) for name in _settings + _counters]
 
 
 @functools.cache
@@ -49,11 +48,11 @@ def build(kind):
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            runtime, output = Path(scratch, "runtime.o"), Path(scratch, "output")
-            scheduler = ["-O2", "-fcf-protection=none", "-c", STANDIN / "runtime.cpp"]
-            subprocess.run([*_COMPILE, *scheduler, "-o", runtime], check=True)
-            selection = [*_AS_ON_A_GPU, *_FLAGS[kind], runtime, "-x", "c++", CSRC / "select.cu"]
-            subprocess.run([*_COMPILE, *selection, "-o", output], check=True)
+            runtime, output = ["runtime.o", "visibility.o"], Path(scratch, "output")
+            scheduler = ["-O2", "-fcf-protection=none", "-c", STANDIN / "runtime.cpp", STANDIN / "visibility.cpp"]
+            subprocess.run([*_COMPILE, *scheduler], cwd=scratch, check=True)
+            selection = [*_AS_ON_A_GPU, *_FLAGS[kind], *runtime, "-x", "c++", CSRC / "select.cu"]
+            subprocess.run([*_COMPILE, *selection, "-o", output], cwd=scratch, check=True)
             output.replace(target)
     return target
 

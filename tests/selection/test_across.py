@@ -9,9 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fusedloss.functional import cvar
 from fusedloss.selection import select_across
+from fusedloss.selection.tail import value_dtype
 
-from .data import DTYPES, KINDS, TAILS, WORST_5_PERCENT, Sorted, make_items, mask_items
+from .data import DTYPES, KINDS, TAILS, WORST_5_PERCENT, Sorted, by_sorting, make_items, mask_items
 
 RANKS = 3
 
@@ -28,6 +30,24 @@ def cases():
     yield make_items("random", 300_000), [0, 299_000, 1000], None, WORST_5_PERCENT
     yield make_items("random", 30), [10, 10, 10], 0, WORST_5_PERCENT
     yield torch.empty(0), [0, 0, 0], None, WORST_5_PERCENT
+
+
+def mixed_cases():
+    """Yield each rank's losses, in dtypes that differ, and k."""
+    float16, bfloat16, float32, float64 = DTYPES
+    for one, other in [(bfloat16, float32), (float16, bfloat16), (float32, float16), (float64, float32)]:
+        yield [make_items("random", 40, one), torch.empty(0, dtype=other), make_items("random", 30, one)], 9
+        yield [make_items("random", 40, one), make_items("random", 40, other), make_items("negative", 9, other)], 17
+        # The threshold is on the first rank, and may round to an item of the second from above or from below.
+        for nudge in (1, -1):
+            near = torch.tensor([1 + nudge * torch.finfo(one).eps], dtype=one)
+            yield [near, torch.tensor([2, 1, 0], dtype=other), torch.tensor([2.0])], 3 if nudge > 0 else 4
+        yield [torch.ones(2, dtype=one), torch.ones(1, dtype=other), torch.zeros(1)], 2
+
+
+def run_mixed(losses, k, backend):
+    value = cvar(losses.requires_grad_(), k=k, group=dist.group.WORLD, backend=backend)
+    return value.detach(), torch.autograd.grad(value, losses)[0] / RANKS
 
 
 def run_rank(rank, folder):
@@ -51,15 +71,26 @@ def run_rank(rank, folder):
         results.append((value, cut, sizes.copy()))
         sizes.clear()
     torch.save(results, folder / f"rank{rank}")
+    mixed = [run_mixed(shards[rank], k, backend) for shards, k in mixed_cases() for backend in ("auto", "torch")]
+    torch.save(mixed, folder / f"mixed{rank}")
     dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """For each case, each rank's value, cut and sizes of all-reduced tensors."""
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     torch.multiprocessing.spawn(run_rank, (folder,), nprocs=RANKS)
-    return list(zip(*[torch.load(folder / f"rank{rank}") for rank in range(RANKS)], strict=True))
+    return folder
+
+
+def by_case(folder, name):
+    return list(zip(*[torch.load(folder / f"{name}{rank}") for rank in range(RANKS)], strict=True))
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    """For each case, each rank's value, cut and sizes of all-reduced tensors."""
+    return by_case(folder, "rank")
 
 
 def test_every_rank_gets_the_selection_of_the_joined_items(results):
@@ -71,8 +102,15 @@ def test_every_rank_gets_the_selection_of_the_joined_items(results):
             torch.testing.assert_close(other[:2], first[:2], rtol=0, atol=0, equal_nan=True)
 
 
-def test_traffic_is_the_documented_one_for_any_batch(results):
-    documented = {2: (4, 16_672), 4: (5, 40_992), 8: (8, 86_048)}
-    for (items, *_), ranks in zip(cases(), results, strict=True):
-        for _, _, sizes in ranks:
-            assert (len(sizes), sum(sizes)) == documented[items.element_size()]
+def test_ranks_may_differ_in_dtype(folder):
+    twice = [case for case in mixed_cases() for _ in range(2)]
+    for (shards, k), ranks in zip(twice, by_case(folder, "mixed"), strict=True):
+        expected, shares = by_sorting(torch.cat([shard.double() for shard in shards]), k)
+        for shard, share, (value, gradient) in zip(shards, shares.split([*map(len, shards)]), ranks, strict=True):
+            assert value.dtype == value_dtype(shard)
+            torch.testing.assert_close(value, expected.to(value.dtype), rtol=1e-15, atol=0)
+            torch.testing.assert_close(gradient, share.to(shard.dtype), rtol=2 * torch.finfo(shard.dtype).eps, atol=0)
+
+
+def test_traffic_is_the_documented_one_for_any_batch_and_dtype(results):
+    assert {(len(sizes), sum(sizes)) for ranks in results for _, _, sizes in ranks} == {(6, 294_944)}

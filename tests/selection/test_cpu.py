@@ -1,4 +1,4 @@
-"""The CPU selection's fallback, its memory, and its independence of torch's global settings."""
+"""The CPU selection's fallback, its memory, and its independence of torch's generator and default device."""
 
 from unittest import mock
 

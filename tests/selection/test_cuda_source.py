@@ -17,18 +17,21 @@ from .data import (
     Sorted,
     cuda_sample_positions,
     make_items,
+    misaligned,
     misleading_items,
 )
 from .traffic import bytes_per_item
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    "length, launches", [(0, 1), (ONE_BLOCK_MAX, 1), (ONE_BLOCK_MAX + 1, 5), (BRACKET_MIN - 1, 5), (BRACKET_MIN, 8)]
+    "length, launches, memsets",
+    [(0, 1, 0), (ONE_BLOCK_MAX, 1, 0), (ONE_BLOCK_MAX + 1, 1, 1), (BRACKET_MIN - 1, 1, 1), (BRACKET_MIN, 3, 0)],
 )
-def test_launches_switch_at_the_documented_lengths_and_use_the_current_stream(standin, length, launches):
+def test_the_stream_operations_are_the_documented_ones_on_the_current_stream(standin, length, launches, memsets, dtype):
     standin.stream = 2**40 + 8
-    select(torch.zeros(length), None, WORST_5_PERCENT)
-    assert standin.launches == launches
+    select(torch.zeros(length, dtype=dtype), None, WORST_5_PERCENT)
+    assert (standin.launches, standin.memsets) == (launches, memsets)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -41,7 +44,7 @@ def test_reads_at_most_five_bytes_per_float32_item(kind):
 def test_a_missed_bracket_falls_back_to_all_items(standin, miss, dtype):
     items = misleading_items(miss, BRACKET_MIN, cuda_sample_positions(BRACKET_MIN), dtype)
     Sorted(items).check(select_cuda(items, None, WORST_HALF), WORST_HALF)
-    assert standin.bytes_loaded > 4 * items.nbytes
+    assert standin.bytes_loaded > (3 if dtype.itemsize == 2 else 4) * items.nbytes
 
 
 @pytest.mark.parametrize("length", [ONE_BLOCK_MAX, 10**5, BRACKET_MIN])
@@ -54,6 +57,26 @@ def test_bits_do_not_depend_on_the_order_in_which_threads_run(standin, length):
         standin.reversed = True
         reversed_value, reversed_cut = select_cuda(items, None, tail)
         assert torch.equal(value, reversed_value) and torch.equal(cut, reversed_cut)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("length", [ONE_BLOCK_MAX - 1, BRACKET_MIN + 3])
+def test_bits_do_not_depend_on_the_address(standin, length, dtype):
+    # Items that cancel leave a sum made of rounding errors, which shows any change of order.
+    half = make_items("random", length // 2, torch.float64).mul(2).exp().clamp(max=6e4)
+    items = torch.cat([half, -half, half[:1] * 0]).to(dtype)
+    tail = Tail(1.0, None, exact=False, mean=False)
+    assert len({select_cuda(misaligned(items, by), None, tail)[0].item() for by in (0, 1, 3)}) == 1
+
+
+@pytest.mark.parametrize("length", [ONE_BLOCK_MAX, BRACKET_MIN])
+def test_float32_partial_sums_at_their_worst_stay_within_the_documented_bound(standin, length):
+    # Each thread starts each tile with a 1, to which float32 cannot add any of its 31 other items.
+    items = torch.full((length,), 2.0**-24, dtype=torch.bfloat16)
+    items.view(-1, 4, 512, 8)[:, 0, :, 0] = 1
+    items.view(-1, 4, 512, 8)[:, 3, :, 7] = 0
+    value, _ = select_cuda(items, None, Tail(1.0, None, exact=False, mean=True))
+    assert value.item() == pytest.approx(items.double().mean().item(), rel=2e-6, abs=0)
 
 
 def test_a_long_run_of_equal_terms_does_not_drift(standin):

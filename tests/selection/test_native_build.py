@@ -15,7 +15,10 @@ from fusedloss.selection import cuda, library_problem
 
 from .emulation import ROOT
 
-ARCHITECTURES = ["sm_80", "sm_90", "sm_100"]
+ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100"]
+NARROW_FORMATS = ["Float16", "BFloat16", "Float32"]
+WIDE_LOAD = r"LDG\.E\.128\.CONSTANT"
+FLOAT64 = r"\bD(?:ADD|MUL|FMA|SETP|MNMX)|\b(?:F2F|F2I|I2F|FRND)\S*\.[FSU]64"
 NVCC = os.environ.get("CUDACXX") or shutil.which("nvcc")
 
 pytestmark = pytest.mark.skipif(not NVCC, reason="nvcc is not on PATH and CUDACXX is not set")
@@ -49,21 +52,49 @@ def test_no_kernel_spills_or_uses_local_memory(built):
     assert set(usage) == {("0", "0", "0")}
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_main_pass_has_four_128_bit_loads_in_flight(built, environment, architecture):
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def sweeps(request, built, environment):
+    """For each kernel and format, the instructions of each loop that reads items a tile at a time."""
     if not shutil.which("cuobjdump", path=environment["PATH"]):
         pytest.skip("cuobjdump is neither beside nvcc nor in Triton's wheel")
-    library, report = built
-    kernels = sorted(set(re.findall(r"Compiling entry function '(\w*partition\w*)'", report)))
-    assert len(kernels) == len(cuda.FORMATS)
-    command = ["cuobjdump", "-sass", "-arch", architecture, "-fun", ",".join(kernels), library]
+    command = ["cuobjdump", "-sass", "-arch", request.param, built[0]]
     listing = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
-    for _, code in zip(kernels, listing.split("Function :")[1:], strict=True):
-        # Items take the read-only path. One narrow load serves the ends that alignment leaves over.
-        loads = re.findall(r"LDG\.E\S*\.CONSTANT", code)
-        assert loads.count("LDG.E.128.CONSTANT") == 4 and len(loads) == 5
-        before_first_staging = code[: code.index("ATOMS")]
-        assert before_first_staging.count("LDG.E.128.CONSTANT") == 4
+    return {
+        re.search(r"fusedloss\d+([a-z_]+)INS_\d(B?Float\d\d)", code).groups(): loops_around_wide_loads(code)
+        for code in listing.split("Function :")[1:]
+    }
+
+
+def loops_around_wide_loads(code):
+    instructions = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?) *;", code)]
+    jumps = [(int(to[1], 16), at) for at, text in instructions if (to := re.search(r"BRA.* 0x([0-9a-f]+)$", text))]
+    innermost = {
+        min(((start, end) for start, end in jumps if start <= at <= end), key=lambda loop: loop[1] - loop[0])
+        for at, text in instructions
+        if re.search(WIDE_LOAD, text)
+    }
+    return ["\n".join(text for at, text in instructions if start <= at <= end) for start, end in sorted(innermost)]
+
+
+def main_pass(sweeps, item_format):
+    """The loop of `partition` that fills the buffer. The other one searches for a pivot."""
+    (loop,) = [loop for loop in sweeps["partition", item_format] if "STG" in loop]
+    return loop
+
+
+@pytest.mark.parametrize("item_format", [*NARROW_FORMATS, "Float64"])
+def test_the_main_pass_has_four_128_bit_loads_in_flight(sweeps, item_format):
+    loop = main_pass(sweeps, item_format)
+    before_first_item = re.split(r"[FD]SETP", loop)[0]
+    assert len(re.findall(WIDE_LOAD, before_first_item)) == len(re.findall(WIDE_LOAD, loop)) == 4
+
+
+@pytest.mark.parametrize("item_format", NARROW_FORMATS)
+def test_no_float64_instruction_is_spent_on_a_single_narrow_item(sweeps, item_format):
+    """A thread takes 16 or 32 items from a tile. Each sum may then widen its partial sum and add it to its total."""
+    assert len(re.findall(FLOAT64, main_pass(sweeps, "Float64"))) > 8
+    for kernel, sums in {"select_in_one_block": 1, "partition": 2, "select_among_candidates": 0}.items():
+        assert max(len(re.findall(FLOAT64, loop)) for loop in sweeps[kernel, item_format]) <= 2 * sums
 
 
 def test_the_library_exports_its_own_interface_and_not_the_cuda_runtime(built):

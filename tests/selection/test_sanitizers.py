@@ -1,4 +1,4 @@
-"""The CUDA source under AddressSanitizer and ThreadSanitizer, and proof that both would speak up."""
+"""The CUDA source under the sanitizers and the stand-in's check between blocks, and proof that they would speak up."""
 
 import os
 import re
@@ -17,7 +17,7 @@ BARRIERS = [
     f"{path.name}:{number}"
     for path in sorted(CSRC.iterdir())
     for number, line in enumerate(path.read_text().splitlines(), start=1)
-    if re.search(r"__sync(threads|warp)\(", line)
+    if re.search(r"__(syncthreads|syncwarp|threadfence)\(", line)
 ]
 OPTIONS = {
     "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
@@ -65,7 +65,14 @@ def test_a_workspace_one_item_short_is_caught(standin, tmp_path):
 
 
 @pytest.mark.parametrize("barrier", BARRIERS)
-def test_a_removed_barrier_is_caught(tmp_path, barrier):
-    length = BRACKET_MIN if barrier.startswith("bracket") else 5000
+def test_a_removed_barrier_or_fence_is_caught(tmp_path, barrier):
+    length = {"bracket.cuh": BRACKET_MIN, "turns.cuh": ONE_BLOCK_MAX + 1}.get(barrier.split(":")[0], 5000)
     result = run("thread", tmp_path, [(make_items("random", length), 0.5)], STANDIN_REMOVE_BARRIER=barrier)
-    assert "ThreadSanitizer: data race" in result.stderr
+    assert re.search("ThreadSanitizer: data race|CUDA stand-in: a race between blocks", result.stderr)
+
+
+@pytest.mark.parametrize("length", [ONE_BLOCK_MAX + 1, BRACKET_MIN])
+@pytest.mark.parametrize("miscount, complaint", [("1", "a race between blocks"), ("-1", "may never start")])
+def test_a_wait_for_one_block_too_few_or_too_many_is_caught(tmp_path, length, miscount, complaint):
+    result = run("address", tmp_path, [(make_items("random", length), 0.5)], STANDIN_MISCOUNT=miscount)
+    assert complaint in result.stderr

@@ -15,6 +15,7 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 #define __syncthreads() standin::block_barrier(__FILE_NAME__, __LINE__)
+#define __threadfence() standin::fence(__FILE_NAME__, __LINE__)
 #define __syncwarp() standin::warp_barrier(__FILE_NAME__, __LINE__)
 
 struct dim3 {
@@ -49,7 +50,8 @@ struct Controls {
   int64_t stream;  // Work queued on any other stream is refused.
   int64_t calls;
   int64_t launches;
-  int64_t bytes_loaded;  // Through __ldg.
+  int64_t memsets;
+  int64_t bytes_loaded;  // Through __ldg, and through __ldca once for each block and word.
 };
 
 extern "C" __attribute__((visibility("default"))) Controls standin_controls;
@@ -59,7 +61,18 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, void (*thread)(void*), vo
 void block_barrier(const char* file, int line);
 void warp_barrier(const char* file, int line);
 uint64_t exchange(unsigned mask, uint64_t value, unsigned source_lane);
+void fence(const char* file, int line);
 void refuse(const char* what);
+
+// visibility.cpp follows the 64-bit words that blocks pass to each other.
+using Word = unsigned long long;
+void note_launch();
+void note_block();
+void note_barrier();
+void note_fence();
+void note_read(const Word* address);
+void note_write(const Word* address);
+Word poll(const Word* counter);
 
 __attribute__((no_sanitize("thread"))) inline void count_load(size_t bytes) { standin_controls.bytes_loaded += bytes; }
 
@@ -89,9 +102,18 @@ T __ldg(const T* address) {
   return *address;
 }
 
-// Fibers never interrupt each other, so only ThreadSanitizer needs to be told that these are atomic.
-template <class T>
-T atomicAdd(T* address, T value) {
+inline standin::Word __ldca(const standin::Word* address) {
+  standin::note_read(address);
+  return *address;
+}
+
+inline void __stcg(standin::Word* address, standin::Word value) {
+  *address = value;
+  standin::note_write(address);
+}
+
+// For shared memory. Fibers never interrupt each other, so only ThreadSanitizer needs to be told that it is atomic.
+inline unsigned atomicAdd(unsigned* address, unsigned value) {
 #ifdef __SANITIZE_THREAD__
   return __atomic_fetch_add(address, value, __ATOMIC_RELAXED);
 #else
@@ -99,12 +121,20 @@ T atomicAdd(T* address, T value) {
 #endif
 }
 
-template <class T>
-T atomicMax(T* address, T value) {
-  const T old = __atomic_load_n(address, __ATOMIC_RELAXED);
-  __atomic_store_n(address, old > value ? old : value, __ATOMIC_RELAXED);
+inline standin::Word atomicAdd(standin::Word* address, standin::Word value) {
+  const standin::Word old = __atomic_fetch_add(address, value, __ATOMIC_RELAXED);
+  standin::note_write(address);
   return old;
 }
+
+inline void atomicMax(standin::Word* address, standin::Word value) {
+  if (__atomic_load_n(address, __ATOMIC_RELAXED) < value) __atomic_store_n(address, value, __ATOMIC_RELAXED);
+  standin::note_write(address);
+}
+
+enum { __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_DEVICE };
+inline standin::Word __nv_atomic_load_n(standin::Word* address, int, int) { return standin::poll(address); }
+inline void __nanosleep(unsigned) {}
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {

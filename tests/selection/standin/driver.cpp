@@ -29,7 +29,7 @@ int main() {
     float narrow;
     double wide, cut[6];
     void* value = format == FUSEDLOSS_FLOAT64 ? static_cast<void*>(&wide) : &narrow;
-    if (fusedloss_select(items, length, format, nullptr, alpha, 0, 0, 1, value, cut, workspace.get(), nullptr)) {
+    if (fusedloss_select(items, length, format, nullptr, alpha, 1e-14, 0, 0, 1, value, cut, workspace.get(), nullptr)) {
       return 3;
     }
     printf("%a", format == FUSEDLOSS_FLOAT64 ? wide : narrow);

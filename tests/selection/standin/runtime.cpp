@@ -22,7 +22,7 @@ dim3 threadIdx, blockIdx, gridDim;
 
 namespace standin {
 
-Controls standin_controls = {/*sms=*/2, 0, 0, 0, 0, 0, 0, 0};
+Controls standin_controls = {/*sms=*/2, 0, 0, 0, 0, 0, 0, 0, 0};
 
 namespace {
 
@@ -56,7 +56,7 @@ void (*thread_body)(void*);
 void* thread_closure;
 std::mutex one_launch_at_a_time;
 
-// "file:line" of a barrier to leave out, to show that the tests would notice.
+// "file:line" of a barrier or fence to leave out, to show that the tests would notice.
 const char* const removed_barrier = getenv("STANDIN_REMOVE_BARRIER");
 
 void announce(uint64_t* order) {
@@ -131,11 +131,13 @@ void run_warp(unsigned warp) {
 }
 
 void run_block(unsigned threads) {
+  note_block();
   announce(&start_order);
   do {
     for (unsigned step = 0; step < threads / kLanes; ++step) run_warp(in_turn(step, threads / kLanes));
     require_same_wait(fibers, threads);
     ++block_meetings;
+    note_barrier();
   } while (fibers->wait != Wait::kExit);
   observe(&exit_order);
 }
@@ -172,6 +174,7 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, void (*thread)(void*), vo
   }
 
   ++standin_controls.launches;
+  note_launch();
   host.started = true;
   if (__tsan_get_current_fiber) host.sanitizer_fiber = __tsan_get_current_fiber();
   thread_body = thread;
@@ -201,6 +204,10 @@ void warp_barrier(const char* file, int line) {
   observe(order);
 }
 
+void fence(const char* file, int line) {
+  if (!is_removed(file, line)) note_fence();
+}
+
 uint64_t exchange(unsigned mask, uint64_t value, unsigned source_lane) {
   if (mask != ~0u) refuse("a shuffle in part of a warp");
   Warp& warp = warps[threadIdx.x / kLanes];
@@ -226,6 +233,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
 
 cudaError_t cudaMemsetAsync(void* memory, int byte, size_t bytes, cudaStream_t stream) {
   const cudaError_t status = standin::begin_queued_call(stream);
-  if (status == cudaSuccess) memset(memory, byte, bytes);
-  return status;
+  if (status != cudaSuccess) return status;
+  ++standin::standin_controls.memsets;
+  memset(memory, byte, bytes);
+  return cudaSuccess;
 }

@@ -1,0 +1,94 @@
+"""The size of the tail is the one that the caller meant, whatever rounding its fraction has been through."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+
+from fusedloss.functional import cvar
+from fusedloss.selection import Tail
+from fusedloss.selection.fraction import read_fraction
+from fusedloss.selection.tail import tail_size
+
+LENGTHS = [10, 1000, 10**4, 10**7 + 1, 2**30, 10**10]
+
+
+def float32(number):
+    return float(np.float32(float(number)))
+
+
+def sizes(alpha, n):
+    """The rank, and the weight of the exact tail."""
+    k, rank = tail_size(n, Tail(alpha, None, exact=True, mean=True))
+    return rank, k
+
+
+def assert_sizes(alpha, meant, n):
+    rank, k = sizes(alpha, n)
+    assert rank == math.ceil(meant * n) and math.isclose(k, meant * n, rel_tol=1e-15), (alpha, n)
+
+
+def test_every_percentage_at_every_length():
+    for percent in range(1, 101):
+        for n in LENGTHS:
+            assert_sizes(percent / 100, Fraction(percent, 100), n)
+            assert_sizes(float32(percent / 100), Fraction(percent, 100), n)
+
+
+def test_one_minus_a_float32_confidence_level():
+    for level in [
+        *(Fraction(percent, 100) for percent in range(50, 100)),
+        *map(Fraction, ("0.975", "0.9975", "0.999")),
+    ]:
+        for n in LENGTHS:
+            assert_sizes(1 - float32(level), 1 - level, n)
+
+
+def test_small_decimals_in_float32():
+    for digits in (1, 5, 25, 123):
+        for places in range(3, 10):
+            for n in LENGTHS:
+                assert_sizes(float32(digits / 10**places), Fraction(digits, 10**places), n)
+
+
+@pytest.mark.parametrize("n", [3, 7, 999, 3001, 4095])
+def test_k_over_n_in_float32_takes_k_items(n):
+    assert [sizes(float32(k / n), n) for k in range(1, n + 1)] == [(k, k) for k in range(1, n + 1)]
+
+
+def test_binary_fractions_stay_exact():
+    for alpha in (0.5, 0.25, 0.375, 205 / 2048, 2.0**-13, 2.0**-30, 1.0):
+        for n in (2**30 - 1, 2**30, 2**30 + 1, 2**40):
+            assert_sizes(alpha, Fraction(alpha), n)
+    assert all(sizes(k / 2**16, 2**16) == (k, k) for k in range(1, 2**16))
+
+
+def test_a_float64_fraction_just_above_a_whole_tail_takes_another_item():
+    assert sizes(0.1 + 1e-9, 10)[0] == sizes(0.5 + 2**-40, 2)[0] == 2
+
+
+def test_a_tensor_is_read_as_a_float_is():
+    alphas = [5e-324, 3001 * 4097 * 2.0**-1060, 1e-40, 0.07, 0.5, 1.0, 1 - float32(0.95)]
+    alphas += [float32(k / 1000) for k in range(1, 1000)] + [float32(1 / k) for k in range(1, 1000)]
+    from_tensor = torch.stack(read_fraction(torch.tensor(alphas, dtype=torch.float64)), dim=1)
+    assert from_tensor.tolist() == [list(read_fraction(alpha)) for alpha in alphas]
+
+
+@pytest.mark.parametrize("select", ["cuda", "cpu", "torch"], indirect=True)
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("k, n", [(1, 10), (1, 3), (5, 7), (4000, 40_000)])
+def test_every_selection_reads_it(select, exact, k, n):
+    _, cut = select(torch.arange(float(n)), None, Tail(float32(k / n), None, exact, mean=True))
+    assert (cut[0], cut[3]) == (n - k, k)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_compiled_calls_read_it(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(cvar, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert compiled(torch.arange(30.0), float32(0.1), backend=backend) == 28
+    # The sort serves a schedule with one graph. The operator takes alpha as a constant.
+    with torch.compiler.set_stance("fail_on_recompile" if backend == "torch" else "default"):
+        assert compiled(torch.arange(30.0), float32(1 / 3), backend=backend) == 24.5
