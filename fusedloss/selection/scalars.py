@@ -32,7 +32,3 @@ def nearest_whole(number: SameScalar) -> SameScalar:
 
 def ceil(number: SameScalar) -> SameScalar:
     return math.ceil(number) if isinstance(number, (float, int)) else number.ceil()
-
-
-def log10(number: SameScalar) -> SameScalar:
-    return math.log10(number) if isinstance(number, (float, int)) else number.log10()

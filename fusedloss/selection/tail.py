@@ -63,13 +63,7 @@ def tail_size(n: SameScalar, tail: Tail) -> tuple[SameScalar, SameScalar]:
         limit = tail.item_limit()
         k = where(n < limit, n, limit)
         return k, k
-    alpha: Scalar
-    error: Scalar
-    # Compiled as a tensor, an alpha that follows a schedule needs no new graph for each of its values.
-    if isinstance(n, Tensor) and torch.compiler.is_dynamo_compiling():
-        alpha, error = read_fraction(torch.ones_like(n) * tail.alpha)
-    else:
-        alpha, error = read_fraction(tail.alpha)
+    alpha, error = read_fraction(tail.alpha)
     product = alpha * n
     whole = nearest_whole(product)
     # 0.07 * 100 is 7.000000000000001, which must not reach for an eighth item.

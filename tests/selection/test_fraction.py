@@ -9,7 +9,6 @@ import torch
 
 from fusedloss.functional import cvar
 from fusedloss.selection import Tail
-from fusedloss.selection.fraction import read_fraction
 from fusedloss.selection.tail import tail_size
 
 LENGTHS = [10, 1000, 10**4, 10**7 + 1, 2**30, 10**10]
@@ -69,11 +68,9 @@ def test_a_float64_fraction_just_above_a_whole_tail_takes_another_item():
     assert sizes(0.1 + 1e-9, 10)[0] == sizes(0.5 + 2**-40, 2)[0] == 2
 
 
-def test_a_tensor_is_read_as_a_float_is():
-    alphas = [5e-324, 3001 * 4097 * 2.0**-1060, 1e-40, 0.07, 0.5, 1.0, 1 - float32(0.95)]
-    alphas += [float32(k / 1000) for k in range(1, 1000)] + [float32(1 / k) for k in range(1, 1000)]
-    from_tensor = torch.stack(read_fraction(torch.tensor(alphas, dtype=torch.float64)), dim=1)
-    assert from_tensor.tolist() == [list(read_fraction(alpha)) for alpha in alphas]
+@pytest.mark.parametrize("alpha", [5e-324, 3001 * 4097 * 2.0**-1060, float32(1e-30)])
+def test_the_smallest_fractions_take_one_item(alpha):
+    assert sizes(alpha, 1000)[0] == 1
 
 
 @pytest.mark.parametrize("select", ["cuda", "cpu", "torch"], indirect=True)
@@ -89,6 +86,4 @@ def test_compiled_calls_read_it(backend):
     torch.compiler.reset()
     compiled = torch.compile(cvar, backend="aot_eager", fullgraph=True, dynamic=True)
     assert compiled(torch.arange(30.0), float32(0.1), backend=backend) == 28
-    # The sort serves a schedule with one graph. The operator takes alpha as a constant.
-    with torch.compiler.set_stance("fail_on_recompile" if backend == "torch" else "default"):
-        assert compiled(torch.arange(30.0), float32(1 / 3), backend=backend) == 24.5
+    assert compiled(torch.arange(30.0), float32(1 / 3), backend=backend) == 24.5
