@@ -244,4 +244,8 @@ class FamilyLoss(ReducedLoss):
         cls.attribute_checks = {**cls.attribute_checks, **own}
 
     def curve(self) -> tuple[Family, list[Value]]:
-        return self.family, [getattr(self, parameter.name) for parameter in self.family.parameters]
+        family, values = self.family, []
+        # This runs in every step, and before Python 3.12 a comprehension costs a call.
+        for parameter in family.parameters:
+            values.append(getattr(self, parameter.name))
+        return family, values

@@ -102,7 +102,8 @@ def loss(
     # An integer input, or an elementwise result that is wider than it would otherwise be.
     if dtype.is_floating_point and (not input.is_floating_point() or (weight is not None and reduction == "none")):
         input = input.to(dtype)
-    checks.tensor("input", input, floating=True)
+    if not dtype.is_floating_point:
+        checks.tensor("input", input, floating=True)
     if dtype.itemsize < 4 and autocasts(input):
         dtype = torch.float32
 
