@@ -57,7 +57,10 @@ def open_journal(kind: str, out: Path, resume: Path | None) -> Journal:
 
 def _targets(kind: str, out: Path) -> str:
     saved = out / f"{kind}.json"
-    return report.targets_table(report.load(saved)) if saved.exists() else "No case has been timed."
+    if not saved.exists():
+        return "No case has been timed."
+    timed = report.load(saved)
+    return f"{timed.machine['hardware']}. {report.targets_table(timed)}"
 
 
 def _turn(stage: Stage, again: bool, deadline: float, journal: Journal) -> None:
