@@ -87,6 +87,12 @@ def check_rank(rank):
     value.backward()
     assert value == 6 and mine.grad.tolist() == [[0.5, 0], [], [0.5, 1.5, 0.5, 0]][rank]
 
+    # Rounded to the first rank's dtype, the threshold would tie with its item.
+    mine = torch.tensor([1 + rank * 1e-4], dtype=torch.float32 if rank else torch.float16, requires_grad=True)
+    with torch.autograd.graph.save_on_cpu():
+        fusedloss.functional.cvar(mine, k=2, group=group).backward()
+    assert mine.grad == (1.5 if rank else 0)
+
     y_pred, weights = torch.tensor([2.0, torch.inf], requires_grad=True), torch.tensor([1.0, 0], requires_grad=True)
     mse = fusedloss.WeightedMSELoss(group=group)
     mse(y_pred, torch.zeros(2), weights=weights).backward()

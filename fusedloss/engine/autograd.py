@@ -150,7 +150,7 @@ class Cvar(torch.autograd.Function):
         hooked = probes.has_saved_tensor_hooks()
         if hooked:
             # The hooks are there to save memory and will not get the items, so those are kept in their smallest form.
-            operands[ITEMS], operands[CUT] = _sides(operands[ITEMS], operands[CUT])
+            operands[ITEMS], operands[CUT] = _sides(operands[ITEMS].to(plan.problem.dtype), operands[CUT])
         _save(ctx, plan, operands, hooked)
         return value
 

@@ -5,10 +5,9 @@ skips casts to half precision, and recomputes cheap operations in backward. An i
 threshold that it set. So the shares are found from values that come out of an operator that no compiler looks into.
 """
 
-from typing import Protocol
-
 import torch
 from torch import Tensor
+from torch._functorch.autograd_function import VmapInfo
 
 from .. import selection
 from ..selection.tail import CUT_LENGTH, Tail, value_dtype
@@ -51,13 +50,9 @@ def _(items: Tensor, count: Tensor | None, *options: _Option) -> Ranking:
     return items.new_empty(items.shape), value, cut
 
 
-class _Batch(Protocol):
-    batch_size: int
-
-
 @_operator.register_vmap
 def _(
-    batch: _Batch, axes: tuple[int | None, ...], items: Tensor, count: Tensor | None, *options: _Option
+    batch: VmapInfo, axes: tuple[int | None, ...], items: Tensor, count: Tensor | None, *options: _Option
 ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
     rows = items.expand(batch.batch_size, *items.shape) if axes[0] is None else items.movedim(axes[0], 0)
     if count is not None:
