@@ -1,6 +1,6 @@
 """Elementary functions for the Triton formulas.
 
-They use no libdevice call that the interpreter lacks, so it runs what a GPU runs. `ROUGH` allows the shorter
+Apart from `log2`, they use nothing that the interpreter lacks, so it runs what a GPU runs. `ROUGH` allows the shorter
 polynomials that half-precision results need. A bare float literal is float32 wherever Triton makes a tensor of
 it, so constants that must hold in float64 go through `constant`.
 """
@@ -9,13 +9,16 @@ import math
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from . import tables
 
-LOG1P = tl.constexpr(tables.LOG1P)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LN2 = tl.constexpr(math.log(2))
 LOG2E = tl.constexpr(1 / math.log(2))
 INF = tl.constexpr(math.inf)
+# From this size of y on, 1 + y² equals y² in every dtype, and up to it y² does not overflow.
+FAR = tl.constexpr(2.0**60)
 # NaN is spelled INF - INF: Triton checks at each launch that its globals still equal themselves.
 
 
@@ -83,9 +86,19 @@ def over(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
         return numerator * root * root
 
 
+@triton.jit
+def log2(x: tl.tensor) -> tl.tensor:
+    """log₂|x| for a normal x, within 2⁻²² · max(1, |result|). It is one instruction, and `tl.log2` a polynomial."""
+    if x.dtype != tl.float64 and not INTERPRETED and is_cuda():
+        PTX: tl.constexpr = "abs.f32 $0, $1; lg2.approx.ftz.f32 $0, $0;"
+        return tl.inline_asm_elementwise(PTX, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        return tl.log2(tl.abs(x))
+
+
 @triton.constexpr_function
-def row(table: tuple, dtype: tl.dtype, rough: bool) -> tuple[float, ...]:
-    """The coefficients in a table of `tables.py` for this precision."""
+def row(table: tuple, dtype: tl.dtype, rough: bool) -> tuple[float, ...] | float:
+    """The coefficients or the reach in a table of `tables.py` for this precision."""
     return table[2 if dtype == tl.float64 else 0 if rough else 1]
 
 
@@ -103,27 +116,34 @@ def polynomial(x: tl.tensor, TABLE: tl.constexpr, ROUGH: tl.constexpr) -> tl.ten
     return result
 
 
+LOG2_1P = rescaled(tables.LOG1P, 1, LOG2E.value)
+LOG1P_REACH = tl.constexpr(tables.LOG1P_REACH)
+
+
+@triton.jit
+def log2_1p_square(
+    r: tl.tensor,
+    log_width: tl.tensor,
+    far: tl.tensor,
+    u: tl.tensor,
+    factor: tl.tensor,
+    product: tl.tensor,
+    ROUGH: tl.constexpr,
+) -> tl.tensor:
+    """factor · log₂(1 + u) for u = (r / width)².
+
+    Where `far` holds, u may have overflowed, so the logarithms of r and the width serve. `product` is factor · u,
+    which the caller may be able to form where u underflows.
+    """
+    small = u < row(LOG1P_REACH, u.dtype, ROUGH)
+    moderate = tl.where(small, product * polynomial(u, LOG2_1P, ROUGH), log2(1 + u) * factor)
+    return tl.where(far, log2(r) * (2 * factor) - log_width * (2 * factor), moderate)
+
+
 @triton.jit
 def split_log1p_square(y: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
-    """log(1 + y²) as `f * p + k * unit`, with no overflow up to |y| = 2¹²⁵ (float64: 2¹⁰²¹).
-
-    Returns (near, f, p, k, unit, 1 / √(1 + y²)). Where `near` holds, NaN included, f is y² itself and k is 0.
-    """
-    DOUBLE: tl.constexpr = y.dtype == tl.float64
-    BITS: tl.constexpr = tl.int64 if DOUBLE else tl.int32
-    MANTISSA: tl.constexpr = 52 if DOUBLE else 23
-    # 1 + y² is formed at the bottom of the exponent range, which leaves all of that range for y².
-    shrink = constant(y, 2.0**-62, 2.0**-510)
-    one = shrink * shrink
-    shrunk = y * shrink
-    total = tl.fma(shrunk, shrunk, one)
-    near = ~(total >= one * 1.4142135623730951)
-    bits = total.to(BITS, bitcast=True)
-    exponent = (bits - (one * 0.7071067811865476).to(BITS, bitcast=True)) & -(1 << MANTISSA)
-    unshrink = tl.full((), 1, y.dtype).to(BITS, bitcast=True) - one.to(BITS, bitcast=True)
-    f = tl.where(near, y * y, (bits - exponent + unshrink).to(y.dtype, bitcast=True) - 1)
-    unit = tl.full((), LN2 / (1 << MANTISSA), y.dtype)
-    return near, f, polynomial(f, LOG1P, ROUGH), exponent.to(y.dtype), unit, tl.rsqrt(total) * shrink
+    """log(1 + y²) for |y| ≤ FAR, as `f * p + k * unit` in the second to fifth results."""
+    return y, log2_1p_square(y, 0.0, False, y * y, 1.0, y * y, ROUGH), tl.full((), LN2, y.dtype), 0, 0, y
 
 
 @triton.jit

@@ -9,21 +9,22 @@ import triton
 import triton.language as tl
 
 from . import tables
-from .barron import barron
+from .barron import barron_curve
 from .elementary import (
+    FAR,
     INF,
     LN2,
-    LOG1P,
     LOG2E,
     clip,
     constant,
     greater,
     largest,
     lesser,
+    log2,
+    log2_1p_square,
     over,
     polynomial,
     sign,
-    split_log1p_square,
     with_sign,
 )
 
@@ -43,11 +44,11 @@ def l1(r: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _scaled_huber(r: tl.tensor, delta: tl.tensor, factor: tl.tensor) -> tl.tuple:
-    """Huber's curve times a positive factor, which goes in first so that ρ cannot overflow before it."""
+    """Huber's curve times a factor in [0, 1]. It joins the larger of ρ's two factors, which keeps both in range."""
     size = tl.abs(r)
-    inner = lesser(size, delta) * factor
-    rho = inner * (size - 0.5 * lesser(size, lesser(delta, largest(r))))
-    return rho, with_sign(inner, r), tl.where(size <= delta, 0, size - delta) * factor
+    inner = lesser(size, delta)
+    reach = size - 0.5 * lesser(size, lesser(delta, largest(r)))
+    return inner * (reach * factor), with_sign(inner, r) * factor, tl.where(size <= delta, 0, size - delta) * factor
 
 
 @triton.jit
@@ -63,16 +64,10 @@ def smooth_l1(r: tl.tensor, beta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _hyperbola(r: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """r, clipped where √(1 + y²) equals |y|; y = r / scale for that r; and 1 / √(1 + y²)."""
-    clipped = clip(r, lesser(scale * 1e18, largest(r)))
-    y = clipped * (1 / scale)
-    return clipped, y, tl.rsqrt(1 + y * y)
-
-
-@triton.jit
 def pseudo_huber(r: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
-    clipped, y, cosine = _hyperbola(r, delta)
+    clipped = clip(r, lesser(delta * FAR, largest(r)))
+    y = clipped * (1 / delta)
+    cosine = tl.rsqrt(1 + y * y)
     psi = clipped * cosine
     # ∂ρ/∂δ cubes the cosine, and with it the error of a GPU's rsqrt. One Newton step takes that error out.
     refined = cosine * (1.5 - 0.5 * ((1 + y * y) * cosine) * cosine)
@@ -85,12 +80,13 @@ def pseudo_huber(r: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tupl
 def cauchy(r: tl.tensor, c: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
     inverse = 1 / c
     y = r * inverse
-    infinite = tl.abs(y) == INF
-    y = clip(y, constant(r, 2.0**125, 2.0**1021))
-    _, f, p, k, ln2, cosine = split_log1p_square(y, ROUGH)
-    sine = y * cosine
-    rho = tl.where(infinite, INF, f * p + k * ln2)
-    return rho, tl.where(infinite, 0, sine * cosine * (2 * inverse)), sine * (sine * (-2 * inverse))
+    far = tl.abs(y) > FAR
+    rho = log2_1p_square(r, tl.log2(c), far, y * y, 1.0, y * y, ROUGH) * LN2
+    # Far out ψ is 2/r, which takes the same steps as 2/c · y/(1 + y²).
+    root = tl.rsqrt(tl.where(far, tl.abs(r), 1 + y * y))
+    sine = tl.where(far, 1, y * root)
+    psi = tl.where(far, with_sign(2 * root, r), y * root * (2 * inverse)) * root
+    return rho, psi, sine * (sine * (-2 * inverse))
 
 
 @triton.jit
@@ -104,11 +100,16 @@ def tukey_biweight(r: tl.tensor, c: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def barron(r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+    return barron_curve(r, alpha, scale, tl.zeros_like(scale), True, ROUGH)
+
+
+@triton.jit
 def barron_likelihood(
     r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, offset: tl.tensor, ROUGH: tl.constexpr
 ) -> tl.tuple:
-    rho, psi, d_alpha, d_scale = barron(r, alpha, scale, ROUGH)
-    return rho + offset, psi, d_alpha, d_scale, tl.full(r.shape, 1, r.dtype)
+    rho, psi, d_alpha, d_scale = barron_curve(r, alpha, scale, offset, False, ROUGH)
+    return rho, psi, d_alpha, d_scale, tl.full(r.shape, 1, r.dtype)
 
 
 @triton.jit
@@ -117,20 +118,17 @@ def log_cosh(r: tl.tensor, scale: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
     near = size < 1
     square = size * size
     decay = tl.exp2(size * (-2 * LOG2E))
-    rho = tl.where(
-        near,
-        square * polynomial(square, LOG_COSH, ROUGH),
-        size - LN2 + decay * polynomial(decay, LOG1P, ROUGH),
-    )
+    rho = tl.where(near, square * polynomial(square, LOG_COSH, ROUGH), size + (log2(1 + decay) - 1) * LN2)
     tanh = tl.where(near, size * polynomial(square, TANH, ROUGH), over(1 - decay, 1 + decay))
     return rho, with_sign(tanh * scale, r), tanh * tl.abs(r)
 
 
 @triton.jit
 def charbonnier(r: tl.tensor, eps: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
-    _, y, cosine = _hyperbola(r, eps)
+    y = clip(r * (1 / eps), tl.full((), FAR, r.dtype))
+    cosine = tl.rsqrt(1 + y * y)
     rho = greater(tl.abs(r), eps * ((1 + y * y) * cosine))
-    return rho, y * cosine, eps / rho
+    return rho, y * cosine, tl.where(tl.abs(y) == FAR, eps / tl.abs(r), cosine)
 
 
 @triton.jit
@@ -139,20 +137,27 @@ def _tilt(r: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _finite_where_free(r: tl.tensor, level: tl.tensor) -> tl.tensor:
+    low = tl.where(level == 1, -largest(r), -INF)
+    return lesser(greater(r, low), tl.where(level == 0, largest(r), INF))
+
+
+@triton.jit
 def quantile(r: tl.tensor, level: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
     psi = level + (0.5 * sign(r) - 0.5)
-    return tl.abs(psi * r), psi, r
+    return tl.abs(psi * _finite_where_free(r, level)), psi, r
 
 
 @triton.jit
 def expectile(r: tl.tensor, level: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
-    half_psi = _tilt(r, level) * 2 * r
-    return half_psi * r, 2 * half_psi, 2 * r * tl.abs(r)
+    held = _finite_where_free(r, level)
+    half_psi = _tilt(r, level) * 2 * held
+    return half_psi * held, 2 * half_psi, 2 * r * tl.abs(r)
 
 
 @triton.jit
 def quantile_huber(r: tl.tensor, level: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
-    rho, psi, d_delta = _scaled_huber(r, delta, _tilt(r, level))
+    rho, psi, d_delta = _scaled_huber(_finite_where_free(r, level), delta, _tilt(r, level))
     return rho, psi, with_sign(huber(r, delta, ROUGH)[0], r), d_delta
 
 

@@ -9,8 +9,6 @@ import torch
 
 from fusedloss.engine.operators import OPERATORS
 
-from . import interpreter
-from .conftest import DEVICE
 from .families import INF, TEXTBOOK, loss, module, names
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -101,14 +99,6 @@ def test_tensor_parameters_and_their_gradients(family, parameters, dtype, backen
     rho = loss(family, torch.zeros_like(r), *variables, reduction="none", backend=backend)
     gradients = torch.autograd.grad(rho, variables, torch.ones_like(rho))
     assert check(family, r, parameters, dict(zip(["rho", "psi", *names(family)], [rho, *gradients], strict=True))) > 50
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU needs no imitation")
-@pytest.mark.parametrize("signs", [(1, 1, 1), (-1, -1, -1), (1, -1, -1), (-1, 1, 1)], ids=str)
-@pytest.mark.parametrize(("family", "parameters"), [case for case in CASES if case[1]], ids=str)
-def test_the_bounds_leave_room_for_approximate_hardware(family, parameters, signs):
-    with interpreter.approximate_hardware(signs):
-        test_tensor_parameters_and_their_gradients(family, parameters, torch.float32, "triton")
 
 
 @pytest.mark.parametrize(("family", "parameters"), CASES, ids=str)

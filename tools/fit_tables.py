@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Callable
+from typing import NamedTuple
 
 import mpmath as mp
 
@@ -11,15 +12,27 @@ Function = Callable[[mp.mpf], mp.mpf]
 # Largest relative error of a fit, for half-precision, float32 and float64 results.
 TOLERANCES = (2e-5, 1e-7, 2e-16)
 
-# name: (meaning, function, start, end). The hypergeometric forms do not cancel near 0.
-POLYNOMIALS: dict[str, tuple[str, Function, float, float]] = {
-    "LOG1P": ("log(1 + x) / x", lambda x: mp.hyp2f1(1, 1, 2, -x), -0.2929, 0.4143),
-    "EXPREL": ("(exp(x) - 1) / x", lambda x: mp.hyp1f1(1, 2, x), -0.35, 0.35),
-    "EXPREL_WIDE": ("(exp(x) - 1) / x", lambda x: mp.hyp1f1(1, 2, x), -1, 1),
-    "EXPREL_SLOPE": ("((x - 1) exp(x) + 1) / x^2", lambda x: mp.hyp1f1(2, 3, x) / 2, -1, 1),
-    "EXP_TAIL": ("(exp(-x) - 1 + x) / x^2", lambda x: mp.hyp1f1(1, 3, -x) / 2, 0, 1),
-    "LOG_COSH": ("log(cosh(sqrt(x))) / x", lambda x: mp.log(mp.cosh(mp.sqrt(x))) / x, 1e-20, 1),
-    "TANH": ("tanh(sqrt(x)) / sqrt(x)", lambda x: mp.tanh(mp.sqrt(x)) / mp.sqrt(x), 1e-20, 1),
+
+class Polynomial(NamedTuple):
+    meaning: str
+    function: Function
+    # The interval of the fit, in units of the reach.
+    interval: tuple[float, float]
+    # For each precision, how far from 0 the polynomial is used. Beyond it a closed form cancels little enough.
+    reach: tuple[float, float, float] = (1, 1, 1)
+    tolerances: tuple[float, float, float] = TOLERANCES
+
+
+# The hypergeometric forms do not cancel near 0.
+POLYNOMIALS = {
+    "LOG1P": Polynomial("log(1 + x) / x", lambda x: mp.hyp2f1(1, 1, 2, -x), (0, 1), (0.0625, 0.4, 0.25)),
+    "EXPREL": Polynomial("(exp(x) - 1) / x", lambda x: mp.hyp1f1(1, 2, x), (-1, 1), (0.1, 0.35, 0.35)),
+    "EXP_TAIL": Polynomial("(exp(-x) - 1 + x) / x^2", lambda x: mp.hyp1f1(1, 3, -x) / 2, (-1, 1), (0.4, 1, 1)),
+    # These two serve only Barron's slope by alpha, whose bounds are wider.
+    "EXP": Polynomial("exp(x)", mp.exp, (-1, 1), tolerances=(3e-5, 1e-6, 1e-13)),
+    "EXP_NEGATIVE": Polynomial("exp(x)", mp.exp, (-1, 0), tolerances=(3e-5, 1e-6, 1e-13)),
+    "LOG_COSH": Polynomial("log(cosh(sqrt(x))) / x", lambda x: mp.log(mp.cosh(mp.sqrt(x))) / x, (1e-20, 1)),
+    "TANH": Polynomial("tanh(sqrt(x)) / sqrt(x)", lambda x: mp.tanh(mp.sqrt(x)) / mp.sqrt(x), (1e-20, 1)),
 }
 
 # log Z is singular at both ends of [0, 2]. A logarithm of the distance to each end smooths it.
@@ -64,18 +77,13 @@ def main() -> None:
     print('"""Written by tools/fit_tables.py; do not edit.\n')
     print("A table holds one polynomial each for half-precision, float32 and float64 results, highest power first.")
     print('"""\n\n# fmt: off')
-    fits = {
-        name: [shortest_fit(*spec[1:], tolerance) for tolerance in TOLERANCES] for name, spec in POLYNOMIALS.items()
-    }
-    # One loop evaluates either of these two, so they need equal lengths.
-    pairs = zip(fits["EXPREL_WIDE"], fits["EXPREL_SLOPE"], strict=True)
-    fits["EXPREL_WIDE"] = [(0.0,) * (len(longer) - len(row)) + row for row, longer in pairs]
-    for name, (meaning, _, start, end) in POLYNOMIALS.items():
-        print(f"# {meaning} on [{round(start, 4)}, {end}]")
-        print_table(name, fits[name])
-    print("# 1/(k + 3)! from k = 0, for the third divided difference of exp at points less than 2 apart")
-    series = [tuple(float(1 / mp.factorial(k + 3)) for k in range(terms)) for terms in (8, 10, 18)]
-    print_table("EXP_DIFFERENCE", series)
+    for name, (meaning, function, (start, end), reach, tolerances) in POLYNOMIALS.items():
+        varies = len(set(reach)) > 1
+        print(f"# {meaning} on [{round(start)}, {end}]" + (" times the reach" if varies else ""))
+        if varies:
+            print(f"{name}_REACH = {tuple(map(float, reach))}")
+        precisions = zip(reach, tolerances, strict=True)
+        print_table(name, [shortest_fit(function, start * x, end * x, tolerance) for x, tolerance in precisions])
     print("# (low, high, middle, radius), then the Chebyshev series of log Z, lowest order first, in")
     print("# (log((alpha + low) / (2 - alpha + high)) - middle) / radius")
     print_table("LOG_Z", list(fit_log_partition()))

@@ -1,26 +1,30 @@
 """Barron's general loss in torch. Its twin is `kernels/barron.py`.
 
-With x = r / scale and b = |α - 2|, write
+With x = r / scale, a = α/2 and b = |α - 2|, write
 
-    L = log(1 + x²/b)    g = bL/2    t = αL/2    side = sign(α - 2)    h = exp(side · g/2)
+    u = x²/b    L = log(1 + u)    t = aL    E = eᵗ    sine = x / √(1 + u)
 
-Then ρ = g · (eᵗ - 1)/t, which needs no case for α = 0; ψ = (xh)(h / scale); and ∂ρ/∂scale = -(xh)²/scale. As α goes
-to 2 or to -∞, g goes to x²/2. An α of -1e30 stands in for -∞: float64 cannot tell them apart.
+Then ρ = b/2 · L · (E - 1)/t, which needs no case for α = 0; ψ = sine · exp((a - 1/2)L) / scale; and ∂ρ/∂scale is
+-sine² · E / scale. `sine` is bounded, so x may be clipped, and only L has to know how far out r lies. An exponential
+is formed from its square root, because it can leave the dtype's range where the result does not.
 
-∂ρ/∂α = (b/4) · ∫₀ᴸ exp(αl/2) (l - 1 + exp(-l)) dl = (gL²/2) · exp[0, t, t, t - L], a divided difference. It is a
-series while those four points lie close together. Otherwise it is a closed form that divides by their widest gap,
-which is about g for α < 1 and about t from there on. With tail = L - 1 + exp(-L) and κ = 2/α², these are
+As α goes to ±∞, L vanishes and t does not. So the working variable is gap = stretch · L, with stretch = max(1, |a|).
+An α of -1e30 stands in for -∞: float64 cannot tell them apart. At α = 2 the gap is x², and the exponents are 0.
 
-    α < 1:   eᵗ · (-tail/2 + κ(t - 1)) + κ                                    w = t
-    α ≥ 1:   eᵗ · (b/2α · tail - b/α² · (L - tail)) + κ · side · (h² - 1)     w = side · g
+∂ρ/∂α = b/4 · ∫₀ᴸ exp(al) (l - 1 + exp(-l)) dl = b/4 · L³ · exp[0, t, t, t - L], a divided difference. For a gap below
+1 it is a series, whose factors come from a fit of exp. Beyond that, with W = E · b/2, rise = exp((a - 1)L) - 1,
+tail(L) = exp(-L) - 1 + L and Q(t) = tail(t)/t², twice the slope is
 
-Both have the form eᵗ · (c · tail + line) + rest, so one evaluation serves every α. For |w| < 1 the terms in κ would
-cancel, and a polynomial in w stands in for them.
+    |a| ≤ 1, small t:   W · L · ((1 + a) · L · Q(t) - 1) - rise
+    |a| ≤ 1:            (W · (t - 1 - a) + (1 + a)(1 - a)) / a² - rise
+    |a| > 1:            W/a · (tail(L) - (L - tail(L))/a) + rise / (a · |a|)
+
+The kernels take ρ = W · L · (1 - t · Q(t)) from the same polynomial Q. `wide` is false where α is known to lie in
+[0, 2]. That drops the last form and the stretch, and shortens the series.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +38,7 @@ from .elementary import (
     at_least,
     at_most,
     blend,
+    clip,
     expm1,
     indicator,
     known_below,
@@ -47,104 +52,124 @@ from .elementary import (
 )
 
 
-def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
-    """b/α · ((x²/b + 1)^(α/2) - 1), which is x²/2 near 0."""
+def barron_curve(r: Tensor, alpha: Value, scale: Value, wide: bool) -> Curve:
+    """ρ and its slopes by r, α and the scale."""
     alpha = at_least(at_most(alpha, 1e30), -1e30)
-    quadratic = alpha == 2
+    a, quadratic = alpha / 2, alpha == 2
     b = select(r, quadratic, 1.0, abs(alpha - 2))
-    side, ratio = (alpha - 2) / b, select(r, quadratic, 0.0, alpha / b)
+    stretched = wide and not known_never(abs(a) > 1)
+    stretch = select(r, abs(a) > 1, abs(a), 1.0) if stretched else 1.0
+    # The exponents in E and in ψ, over the gap.
+    rate, psi_rate = select(r, quadratic, 0.0, a / stretch), select(r, quadratic, 0.0, (a - 0.5) / stretch)
 
-    x = unbounded = r / scale
-    y = x * b**-0.5
-    square = y * y
-    tame = known_below(square, FAR**2)
-    if not tame:
-        infinite = x.abs() == math.inf  # Inductor does not vectorise `isinf`.
-        x = torch.where(infinite, 0, x)
-        y = (x * b**-0.5).clamp(-largest(r), largest(r))
-        square = y * y
-    log = log1p_square(y, square, tame)
-    g = bounded = log * (b / 2)
-    if not known_never(quadratic | (b > 1e6)):
-        g = torch.where((log < 1e-20) | quadratic, x * x / 2, g)
-        bounded = g.clamp(max=largest(r))
+    x = r / scale
+    u = x * x / b
+    far = None
+    if not known_below(u, FAR**2 / 2):
+        bound = select(r, quadratic, math.inf, at_most(b, 64) ** 0.5 * FAR)
+        far = x.abs() > bound
+        x = clip(x, bound)
+        u = x * x / b
+    linear = not known_never(quadratic | (b > 1e6))
+    if linear:
+        u = select(r, quadratic, torch.zeros_like(u), u)
+    gap = log1p_square(r, scale, b, u, far)
+    if stretched:
+        gap = gap * stretch
+    if linear:
+        gap = torch.where(u < 1e-20, x * x * (stretch / b), gap)
+    # With a finite gap, an infinite residual gives each limit with no case of its own.
+    bounded = gap if far is None else gap.clamp(max=largest(r) / 8)
+    height = b / 2 / stretch
 
-    def limit(finite: Tensor, at_infinity: Callable[[], Value]) -> Tensor:
-        return finite if tame else torch.where(infinite, at_infinity(), finite)
-
-    decayed: list[tuple[Tensor, Tensor]] = []
-
-    def decay() -> tuple[Tensor, Tensor]:
-        """√h and xh. h itself can underflow where xh does not."""
-        if not decayed:
-            root_h = (bounded * (side * (LOG2E / 4))).exp2()
-            decayed.append((root_h, x * root_h * root_h))
-        return decayed[0]
+    sine = _once(lambda: x * (u + 1).rsqrt())
+    root_e = _once(lambda: (bounded * (rate * (LOG2E / 2))).exp2())
 
     def rho() -> Tensor:
-        # eᵗ alone can overflow where ρ does not, so it is formed in two halves. The nudge keeps t from being 0.
-        half_t = multiply_add(bounded, ratio / 2, select(r, alpha < 0, -1e-30, 1e-30))
+        # The nudge keeps t from being 0. For α < 0 the gap cancels against t, so both must be finite.
+        half_t = multiply_add(bounded, rate / 2, select(r, alpha < 0, -_nudge(r), _nudge(r)))
         rise = expm1(half_t)
-        value = g * (rise / half_t) * multiply_add(rise, 0.5, 1.0)
-        return limit(value, lambda: select(r, alpha < 0, b / at_least(-alpha, 1e-37), math.inf))
+        length = gap if far is None else select(r, alpha < 0, bounded, gap)
+        return length * (rise / half_t) * multiply_add(rise, height / 2, height)
 
     def psi() -> Tensor:
-        root_h, xh = decay()
-        return limit(
-            xh * root_h * (root_h / scale),
-            lambda: unbounded.detach().sign() * select(r, alpha < 1, 0.0, select(r, alpha == 1, 1 / scale, math.inf)),
-        )
+        root = (bounded * (psi_rate * (LOG2E / 2))).exp2()
+        return sine() * root * (root / scale)
 
     def d_scale() -> Tensor:
-        xh = decay()[1]
-        return limit(
-            xh * (xh / -scale), lambda: select(r, alpha < 0, 0.0, select(r, alpha == 0, -2 / scale, -math.inf))
-        )
+        root = sine() * root_e()
+        return root * (root / -scale)
 
     def d_alpha() -> Tensor:
-        slope = _alpha_slope(
-            alpha, b, side, log, bounded, (bounded * (ratio * (LOG2E / 2))).exp2(), decay()[0].square()
-        )
-        if not known_never(quadratic):
-            slope = torch.where((x.abs() > 0) & quadratic, math.inf, slope)
-        return limit(slope, lambda: select(r, alpha < 0, 2 / at_most(alpha, -1e-19) ** 2, math.inf))
+        slope = _alpha_slope(a, stretch, height, bounded, root_e(), wide)
+        if far is not None:
+            slope = torch.where((gap == math.inf) & (alpha >= 0), math.inf, slope)
+        return slope if known_never(quadratic) else torch.where((x.abs() > 0) & quadratic, math.inf, slope)
 
     return rho, psi, d_alpha, d_scale
 
 
-def _alpha_slope(alpha: Any, b: Any, side: Any, log: Tensor, g: Tensor, root_e: Tensor, h: Tensor) -> Tensor:
-    """Each polynomial sees its argument clamped to the range where it is used, so it stays finite elsewhere."""
-    widest = select(log, alpha < 1, b / 2, select(log, alpha == 2, 1.0, alpha / 2))
-    gap = log * widest
-    weights, power, weight = [], 1.0, 1.0
-    for coefficient in row(tables.EXP_DIFFERENCE, log):
-        weights.append(weight * (coefficient / 2))
-        power = -power / widest
-        weight = power - weight * (alpha / 2 / widest)
-    square = log * log
-    series = polynomial(gap.clamp(max=1), weights[::-1]) * g * square
+def _once(compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """`functools.cache`, in a form that `torch.compile` can trace."""
+    results: list[Tensor] = []
 
-    steep = alpha >= 1
-    # Where α is nearer to 0 than this, w is small and neither of these two is used.
-    safe = select(log, abs(alpha) < 1e-4, 1e-4, alpha)
-    kappa, slant = 2 / safe / safe, select(log, steep, -b / safe / safe, 1 / safe)
-    w = log * select(log, steep, side * b / 2, alpha / 2)
-    near = indicator(torch.lt, w.abs(), 1)
-    rows = zip(row(tables.EXPREL_WIDE, log), row(tables.EXPREL_SLOPE, log), strict=True)
-    smooth = polynomial(w.clamp(-1, 1), [select(log, steep, kappa * b / 2 * rise, bend / 2) for rise, bend in rows])
-    flat = select(log, steep, 0.0, 1.0)
-    lead = select(log, steep, log, square) if isinstance(steep, bool) else blend(flat, square, log)
-    # The power of h may be infinite, so this is no `blend`. Where w is small it is finite.
-    beyond = multiply_add(h * h, (1 - flat) * kappa * side, select(log, steep, -kappa * side, kappa))
-    rest = multiply_add(1 - near, beyond, near * lead * smooth)
-    tail = blend(
-        indicator(torch.lt, log, 1),
-        square * polynomial(log.clamp(max=1), row(tables.EXP_TAIL, log)),
-        log - 1 + (log * -LOG2E).exp2(),
-    )
-    line = multiply_add(log, slant, -flat * kappa)
-    if not known_never(alpha < 1):
-        line = line * multiply_add(near, -flat, 1.0)
-    far = indicator(torch.ge, gap, 1)
-    factor = blend(far, multiply_add(tail, select(log, steep, b / 2 / safe - slant, -0.5), line), series)
-    return multiply_add(far, rest, factor * root_e * root_e)
+    def cached() -> Tensor:
+        if not results:
+            results.append(compute())
+        return results[0]
+
+    return cached
+
+
+def _nudge(like: Tensor) -> float:
+    """A number too small to change a sum that matters, whose reciprocal is far from overflow."""
+    return 1e-30 if like.dtype == torch.float32 else 1e-250
+
+
+def _alpha_slope(a: Value, stretch: Value, height: Value, gap: Tensor, root_e: Tensor, wide: bool) -> Tensor:
+    """∂ρ/∂α, as line · E + rest. Each form sees its argument clamped, so that it stays finite where it is not used."""
+    # No finite residual has so large an L. An infinite one needs only the sign of each term.
+    log = (gap / stretch).clamp(max=1e4)
+    steep = wide and abs(a) > 1
+    if known_never(steep):
+        line, rest = _gentle_slope(a, gap, log)
+    elif steep is True:
+        line, rest = _steep_slope(a, log)
+    else:
+        gentle = _gentle_slope(select(gap, steep, 0.5, a), gap, log)
+        other = _steep_slope(select(gap, steep, a, -2.0), log)
+        line, rest = torch.where(steep, other[0], gentle[0]), torch.where(steep, other[1], gentle[1])
+
+    weights: list[Value] = []
+    power: Value = 1.0
+    weight: Value = 1.0
+    for k, factor in enumerate(row(tables.EXP if wide else tables.EXP_NEGATIVE, gap)[::-1]):
+        weights.append(weight * height * (factor / (2 * (k + 1) * (k + 2) * (k + 3))))
+        power = -power / stretch
+        weight = power - weight * (a / stretch)
+    held = gap.clamp(max=1)
+    series = polynomial(held, weights[::-1]) * held * log * log
+    beyond = indicator(torch.ge, gap, 1)
+    return multiply_add(beyond, rest, blend(beyond, line, series) * root_e * root_e)
+
+
+def _gentle_slope(a: Value, gap: Tensor, log: Tensor) -> tuple[Tensor, Tensor]:
+    # The unclamped gap tells an infinite residual from a finite one, even where a is tiny.
+    t = (gap * a).clamp(-1e4, 1e4)
+    near = indicator(torch.lt, t.abs(), 1)
+    bend = polynomial(t.clamp(-1, 1), row(tables.EXP_TAIL, t))
+    quarter_b = (1 - a) / 2
+    small = log * multiply_add(log * bend, (1 + a) * quarter_b, -quarter_b)
+    kappa = quarter_b / at_least(a * a, _nudge(t))
+    line = blend(near, small, multiply_add(t, kappa, -(1 + a) * kappa))
+    constant = multiply_add(near, -(1 + a) * kappa, (1 + a) * kappa)
+    return line, multiply_add(expm1(log * (a - 1)), -0.5, constant)
+
+
+def _steep_slope(a: Value, log: Tensor) -> tuple[Tensor, Tensor]:
+    small = log * log * polynomial(log.clamp(max=1), row(tables.EXP_TAIL, log))
+    tail = blend(indicator(torch.lt, log, 1), small, (log * -LOG2E).exp2() + (log - 1))
+    line = (tail - (log - tail) / a) * (abs(a - 1) / a / 2)
+    # rise = half · (half + 2), which takes its small factor before it can overflow.
+    half = expm1(log * ((a - 1) / 2))
+    return line, half / a * ((half + 2) / abs(a) / 2)

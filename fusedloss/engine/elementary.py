@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import tables
+from . import probes
 
 LOG2E = 1 / math.log(2)
 Value = Tensor | float
@@ -20,7 +21,7 @@ Value = Tensor | float
 Curve = tuple[Callable[[], Any], ...]
 
 # Beyond this size 1 + y² equals y² in every dtype, and up to it y² stays far from overflow.
-FAR = 1e15
+FAR = 2.0**60
 
 
 class _Thread(threading.local):
@@ -55,6 +56,11 @@ def clip(x: Tensor, bound: Value) -> Tensor:
 
 def largest(like: Tensor) -> float:
     return torch.finfo(like.dtype).max
+
+
+def smallest(like: Tensor) -> float:
+    """The least normal number."""
+    return torch.finfo(like.dtype).tiny
 
 
 def as_tensor(like: Tensor, x: Value) -> Tensor:
@@ -115,21 +121,25 @@ def polynomial(x: Tensor, coefficients: Sequence[Value]) -> Tensor:
     return result
 
 
-def log1p_square(y: Tensor, square: Tensor, tame: bool) -> Tensor:
-    """log(1 + y²) with one logarithm and no overflow. `tame` promises |y| < FAR."""
-    if tame:
-        return square.log1p()
-    size = y.abs()
-    far = size > FAR
-    log = torch.where(far, size, square).log1p()
-    return torch.where(far, 2 * log, log)
+def log1p_square(r: Tensor, scale: Value, b: Value, u: Tensor, far: Tensor | None) -> Tensor:
+    """log(1 + u) for u = (r / scale)² / b, with one logarithm.
+
+    Where `far` holds, u is not used. Even r / scale may overflow there, but its square root cannot.
+    """
+    if far is None:
+        return u.log1p()
+    root = r.abs().clamp(min=smallest(r)).sqrt() * scale**-0.5
+    log = torch.where(far, root - 1, u).log1p()
+    return torch.where(far, 4 * log - as_tensor(r, b).log(), log)
 
 
 def expm1(x: Tensor) -> Tensor:
-    """eˣ - 1. Once a compiler fuses them, a polynomial and `exp2` are faster than the library's function."""
-    if not torch.compiler.is_compiling():
+    """eˣ - 1. Inductor's vectorised loops compute `Tensor.expm1` as exp(x) - 1, so no traced graph may hold it."""
+    if in_block() or probes.is_eager():
         return x.expm1()
-    return torch.where(x.abs() < 0.35, x * polynomial(x, row(tables.EXPREL, x)), (x * LOG2E).exp2() - 1)
+    small = x.abs() < tables.EXPREL_REACH[1]
+    held = torch.where(small, x, 0)
+    return torch.where(small, held * polynomial(held, row(tables.EXPREL, x)), (x * LOG2E).exp2() - 1)
 
 
 def sign(x: Tensor) -> Tensor:

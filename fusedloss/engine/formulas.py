@@ -5,10 +5,12 @@ one must give the limit. Autograd never differentiates ρ, but it does different
 written smoothly through r = 0: no `abs` times `sign`.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from .barron import barron
+from .barron import barron_curve
 from .elementary import (
     FAR,
     Curve,
@@ -16,6 +18,7 @@ from .elementary import (
     as_tensor,
     at_most,
     clip,
+    expm1,
     in_block,
     known_below,
     known_never,
@@ -24,6 +27,7 @@ from .elementary import (
     multiply_add,
     select,
     sign,
+    smallest,
 )
 
 
@@ -57,22 +61,19 @@ def huber(r: Tensor, delta: Value) -> Curve:
 def smooth_l1(r: Tensor, beta: Value) -> Curve:
     """Huber's loss over β, which is |r| at β = 0."""
     clipped = clip(r, beta)
-    psi = clipped / select(r, beta == 0, 1.0, beta)
-    if not known_never(beta == 0):
-        psi = select(r, beta == 0, sign(r), psi)
+    # Some backends divide by a number through its reciprocal, which a subnormal β does not have.
+    sharp = beta < smallest(r)
+    psi = clipped / select(r, sharp, 1.0, beta)
+    if not known_never(sharp):
+        psi = select(r, sharp, sign(r), psi)
     return lambda: psi * torch.add(r, clipped, alpha=-0.5), lambda: psi, lambda: -0.5 * psi * psi
-
-
-def _hyperbola(r: Tensor, scale: Value) -> tuple[Tensor, Tensor, Tensor]:
-    """r, clipped where √(1 + y²) equals |y|; y = r / scale for that r; and 1 / √(1 + y²)."""
-    clipped = clip(r, at_most(scale * 1e18, largest(r)))
-    y = clipped / scale
-    return clipped, y, multiply_add(y, y, 1.0).rsqrt()
 
 
 def pseudo_huber(r: Tensor, delta: Value) -> Curve:
     """δ²(√(1 + (r/δ)²) - 1), which is r²/2 near 0. Multiplying out the root avoids the cancellation there."""
-    clipped, y, cosine = _hyperbola(r, delta)
+    clipped = clip(r, at_most(delta * FAR, largest(r)))
+    y = clipped / delta
+    cosine = multiply_add(y, y, 1.0).rsqrt()
     psi = clipped * cosine
 
     def d_delta() -> Tensor:
@@ -87,27 +88,31 @@ def cauchy(r: Tensor, c: Value) -> Curve:
     """log(1 + (r/c)²), which is (r/c)² near 0."""
     y = r / c
     square = y * y
-    tame = known_below(square, FAR**2)
+    far = None
+    if not known_below(square, FAR**2):
+        far = y.abs() > FAR
+        y = clip(y, FAR)
+        square = y * y
 
     def psi() -> Tensor:
-        if tame:
+        if far is None:
             return y / (1 + square) * (2 / c)
-        far = y.abs() > FAR
-        near = torch.where(far, 1, y)
-        return near / torch.where(far, y, 1 + near * near) * (2 / c)
+        return torch.where(far, 2, y) / torch.where(far, r, 1 + square) * select(r, far, 1.0, 2 / c)
 
     def d_c() -> Tensor:
-        bounded = square if tame else clip(y, FAR).square()
-        return bounded / (1 + bounded) * (-2 / c)
+        # y² can underflow, and y/c overflow, where the result does neither.
+        root = y * (2 / c) ** 0.5
+        return root / (-1 - square) * root
 
-    return lambda: log1p_square(y, square, tame), psi, d_c
+    return lambda: log1p_square(r, c, 1.0, square, far), psi, d_c
 
 
 def tukey_biweight(r: Tensor, c: Value) -> Curve:
     """c²/6 · (1 - v³) with v = 1 - (r/c)² up to c, then constant. Both differences are factored, so neither cancels."""
     clipped = clip(r, c)
-    # Near either threshold one of these factors is small, and its subtraction is exact.
-    v = ((c - clipped) / c) * ((c + clipped) / c)
+    # Near either threshold one of these factors is small, and its subtraction is exact. Halved, neither overflows.
+    half = c / 2
+    v = (multiply_add(clipped, -0.5, half) / half) * (multiply_add(clipped, 0.5, half) / half)
     square = v * v
 
     def d_c() -> Tensor:
@@ -117,9 +122,14 @@ def tukey_biweight(r: Tensor, c: Value) -> Curve:
     return lambda: multiply_add(square + v, 1 / 6, 1 / 6) * clipped * clipped, lambda: clipped * square, d_c
 
 
+def barron(r: Tensor, alpha: Value, scale: Value) -> Curve:
+    """b/α · ((x²/b + 1)^(α/2) - 1) with x = r / scale and b = |α - 2|, which is x²/2 near 0."""
+    return barron_curve(r, alpha, scale, wide=True)
+
+
 def barron_likelihood(r: Tensor, alpha: Value, scale: Value, offset: Value) -> Curve:
-    """Barron's ρ plus an offset, which the adaptive loss sets to log(scale) + log Z(α)."""
-    rho, *slopes = barron(r, alpha, scale)
+    """Barron's ρ for α in [0, 2] plus an offset, which the adaptive loss sets to log(scale) + log Z(α)."""
+    rho, *slopes = barron_curve(r, alpha, scale, wide=False)
     return lambda: rho() + offset, *slopes, lambda: torch.ones_like(r)
 
 
@@ -128,7 +138,7 @@ def log_cosh(r: Tensor, scale: Value) -> Curve:
     x = r * scale
     size = x.abs()
     curved = size.clamp(max=20)
-    rise = curved.expm1()
+    rise = expm1(curved)
 
     def rho() -> Tensor:
         return (rise * (rise / multiply_add(rise, 2.0, 2.0))).log1p() + (size - curved)
@@ -145,37 +155,52 @@ def log_cosh(r: Tensor, scale: Value) -> Curve:
 
 def charbonnier(r: Tensor, eps: Value) -> Curve:
     """√(r² + eps²), with no overflow or underflow in the squares."""
-    _, y, cosine = _hyperbola(r, eps)
+    y = clip(r / eps, FAR)
+    cosine = multiply_add(y, y, 1.0).rsqrt()
 
     def rho() -> Tensor:
         return torch.maximum(r.abs(), eps / cosine)
 
-    return rho, lambda: y * cosine, lambda: torch.where(y.abs() > FAR, eps / rho(), cosine)
+    return rho, lambda: y * cosine, lambda: torch.where(y.abs() == FAR, eps / rho(), cosine)
 
 
 def _tilt(r: Tensor, level: Value) -> Tensor:
-    """|level - [r < 0]|."""
-    return (r.sign().clamp(max=0) + level).abs()
+    """|level - [r < 0]|. Autograd would give `abs` no slope at a level of 0 or 1."""
+    return (r.sign().clamp_(max=0) + level).abs_() if in_block() else select(r, r < 0, 1 - level, level)
+
+
+def _finite_where_free(r: Tensor, level: Value) -> Tensor:
+    """r, made finite on the side that a level of 0 or 1 leaves free, since 0 · ∞ would be NaN."""
+    if known_never((level == 0) | (level == 1)):
+        return r
+    low, high = select(r, level == 1, -largest(r), -math.inf), select(r, level == 0, largest(r), math.inf)
+    return r.clamp(low, high)
 
 
 def quantile(r: Tensor, level: Value) -> Curve:
     """max(q·r, (q - 1)·r), with ψ(0) = q - 1/2."""
     psi = multiply_add(sign(r) - 1, 0.5, level)
-    return lambda: (psi * r).abs(), lambda: psi, lambda: r
+    return lambda: (psi * _finite_where_free(r, level)).abs(), lambda: psi, lambda: r
 
 
 def expectile(r: Tensor, level: Value) -> Curve:
     """2·|τ - [r < 0]|·r²."""
-    half_psi = _tilt(r, level) * 2 * r
-    return lambda: half_psi * r, lambda: half_psi + half_psi, lambda: 2 * r * r.abs()
+    held = _finite_where_free(r, level)
+    half_psi = _tilt(r, level) * 2 * held
+    return lambda: half_psi * held, lambda: half_psi + half_psi, lambda: 2 * r * r.abs()
 
 
 def quantile_huber(r: Tensor, level: Value, delta: Value) -> Curve:
-    """|q - [r < 0]| times Huber's loss."""
-    reach, psi, d_delta = _huber_factors(r, delta)
+    """|q - [r < 0]| times Huber's loss. That factor joins the larger of ρ's other two, which keeps both in range."""
+    held = _finite_where_free(r, level)
+    reach, psi, d_delta = _huber_factors(held, delta)
     tilt = _tilt(r, level)
-    tilted = tilt * psi()
-    return lambda: tilted * reach(), lambda: tilted, lambda: psi().abs() * reach(), lambda: tilt * d_delta()
+
+    def d_level() -> Tensor:
+        whole_reach, whole_psi, _ = (reach, psi, d_delta) if held is r else _huber_factors(r, delta)
+        return whole_psi().abs() * whole_reach()
+
+    return lambda: tilt * reach() * psi(), lambda: tilt * psi(), d_level, lambda: tilt * d_delta()
 
 
 def identity(r: Tensor) -> Curve:
