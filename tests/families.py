@@ -11,6 +11,10 @@ def _huber(r, delta):
     return r * r / 2 if abs(r) <= delta else delta * (abs(r) - delta / 2)
 
 
+def _tilt(r, level):
+    return 1 - level if r < 0 else level
+
+
 def _barron(r, alpha, scale):
     square, b = (r / scale) ** 2, abs(alpha - 2)
     if alpha == 2:
@@ -42,9 +46,9 @@ TEXTBOOK = {
     "log_cosh": (lambda r, scale: mp.log(mp.cosh(scale * r)), _SCALES),
     "charbonnier": (lambda r, eps: mp.sqrt(r * r + eps * eps), _SCALES),
     "quantile": (lambda r, q: max(q * r, (q - 1) * r), _LEVELS),
-    "expectile": (lambda r, tau: 2 * abs(tau - (r < 0)) * r * r, _LEVELS),
+    "expectile": (lambda r, tau: 2 * _tilt(r, tau) * r * r, _LEVELS),
     "quantile_huber": (
-        lambda r, q, delta: abs(q - (r < 0)) * _huber(r, delta),
+        lambda r, q, delta: _tilt(r, q) * _huber(r, delta),
         [(0.3, 1.3), (0.999, 1e-6), (1e-3, 5e4)],
     ),
 }

@@ -29,10 +29,10 @@ def residuals(family, parameters, dtype):
 
 
 @functools.cache
-def exact(family, r, parameters):
+def exact(family, r, parameters, digits=260):
     """ρ and its derivatives by r and each parameter, from central differences with digits to spare."""
     rho = TEXTBOOK[family][0]
-    with mp.workdps(260):
+    with mp.workdps(digits):
         point = [mp.mpf(x) for x in (r, *parameters)]
         results = [rho(*point)]
         for i, x in enumerate(point):
@@ -50,12 +50,14 @@ def exact(family, r, parameters):
 def bound(family, quantity, r, parameters, dtype):
     if dtype in HALF_BOUNDS:
         return HALF_BOUNDS[dtype]
-    if family != "barron":
+    if family not in ("barron", "adaptive"):
         return 2e-6 if dtype == torch.float32 else 1e-13
-    alpha, x = parameters[0], r / parameters[1]
+    alpha, square = parameters[0], (mp.mpf(r) / parameters[1]) ** 2
     b = abs(alpha - 2)
-    # At α = 2 the promised factor is infinite. The plain bound holds there.
-    t = x * x / 2 if alpha == -INF else max(abs(alpha), b) * math.log1p(x * x / b) / 2 if b else 0
+    if b:
+        t = square / 2 if alpha == -INF else max(abs(alpha), b) * mp.log1p(square / b) / 2
+    else:
+        t = mp.log1p(square) if family == "adaptive" else 0
     single, double = (1e-5, 1e-10) if quantity == "alpha" else (3e-6, 1e-13)
     return (single if dtype == torch.float32 else double) * (1 + t)
 
