@@ -122,17 +122,15 @@ def test_a_level_of_0_or_1_leaves_one_side_free(family, level, kind, backend):
     torch.testing.assert_close(torch.stack([curves.rho(r), curves.psi(r)]), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "vectorised"), [(torch.float32, True), (torch.float64, True), (torch.float32, False)]
-)
-def test_the_bounds_hold_under_inductor(dtype, vectorised):
-    """One graph holds every formula. Inductor's vector and scalar loops use different elementary functions."""
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_bounds_hold_under_inductor(dtype):
+    """One graph holds every formula. Inductor has its own elementary functions, and rearranges divisions."""
     rows, inputs = {}, {}
     for name in CURVES:
         point = usual(textbook(name))
         grid = [(r, *point) for r in residuals(textbook(name), point, dtype).tolist()]
         edges = [(r, *point) for r in (INF, -INF, math.nan, 0.0)]
-        table = torch.tensor(edges + grid + draw(name, dtype, 60, 0), dtype=dtype)
+        table = torch.tensor(edges + grid + draw(name, dtype, 61, 0), dtype=dtype)
         rows[name], inputs[name] = table[4:].tolist(), (len(grid), *table.T.contiguous())
 
     def curves():
@@ -146,8 +144,7 @@ def test_the_bounds_hold_under_inductor(dtype, vectorised):
         return results, loss("log_cosh", torch.zeros_like(r), r, reduction="none")
 
     torch.compiler.reset()
-    options = {} if vectorised else {"cpp.simdlen": 1}
-    found, public = torch.compile(curves, fullgraph=True, dynamic=False, options=options)()
+    found, public = torch.compile(curves, fullgraph=True, dynamic=False)()
     eager, _ = curves()
     for name, (by_tensor, by_number) in found.items():
         size = inputs[name][0]

@@ -49,6 +49,7 @@ from .elementary import (
     polynomial,
     row,
     select,
+    square_over,
 )
 
 
@@ -63,13 +64,13 @@ def barron_curve(r: Tensor, alpha: Value, scale: Value, wide: bool) -> Curve:
     rate, psi_rate = select(r, quadratic, 0.0, a / stretch), select(r, quadratic, 0.0, (a - 0.5) / stretch)
 
     x = r / scale
-    u = x * x / b
+    u = square_over(x, b)
     far = None
     if not known_below(u, FAR**2 / 2):
         bound = select(r, quadratic, math.inf, at_most(b, 64) ** 0.5 * FAR)
         far = x.abs() > bound
         x = clip(x, bound)
-        u = x * x / b
+        u = square_over(x, b)
     linear = not known_never(quadratic | (b > 1e6))
     if linear:
         u = select(r, quadratic, torch.zeros_like(u), u)
@@ -78,7 +79,7 @@ def barron_curve(r: Tensor, alpha: Value, scale: Value, wide: bool) -> Curve:
         gap = gap * stretch
     if linear:
         gap = torch.where(u < 1e-20, x * x * (stretch / b), gap)
-    # With a finite gap, an infinite residual gives each limit with no case of its own.
+    # With a finite gap, ρ, ψ and ∂ρ/∂scale reach their limits at an infinite residual by themselves.
     bounded = gap if far is None else gap.clamp(max=largest(r) / 8)
     height = b / 2 / stretch
 
@@ -103,7 +104,8 @@ def barron_curve(r: Tensor, alpha: Value, scale: Value, wide: bool) -> Curve:
     def d_alpha() -> Tensor:
         slope = _alpha_slope(a, stretch, height, bounded, root_e(), wide)
         if far is not None:
-            slope = torch.where((gap == math.inf) & (alpha >= 0), math.inf, slope)
+            limit = select(r, alpha < 0, 2 / at_most(alpha, -1e-19) ** 2, math.inf)
+            slope = torch.where(gap == math.inf, limit, slope)
         return slope if known_never(quadratic) else torch.where((x.abs() > 0) & quadratic, math.inf, slope)
 
     return rho, psi, d_alpha, d_scale
@@ -128,15 +130,15 @@ def _nudge(like: Tensor) -> float:
 
 def _alpha_slope(a: Value, stretch: Value, height: Value, gap: Tensor, root_e: Tensor, wide: bool) -> Tensor:
     """∂ρ/∂α, as line · E + rest. Each form sees its argument clamped, so that it stays finite where it is not used."""
-    # No finite residual has so large an L. An infinite one needs only the sign of each term.
+    # No finite residual has so large an L, and the caller replaces the result at an infinite one.
     log = (gap / stretch).clamp(max=1e4)
     steep = wide and abs(a) > 1
     if known_never(steep):
-        line, rest = _gentle_slope(a, gap, log)
+        line, rest = _gentle_slope(a, log)
     elif steep is True:
         line, rest = _steep_slope(a, log)
     else:
-        gentle = _gentle_slope(select(gap, steep, 0.5, a), gap, log)
+        gentle = _gentle_slope(select(gap, steep, 0.5, a), log)
         other = _steep_slope(select(gap, steep, a, -2.0), log)
         line, rest = torch.where(steep, other[0], gentle[0]), torch.where(steep, other[1], gentle[1])
 
@@ -153,16 +155,16 @@ def _alpha_slope(a: Value, stretch: Value, height: Value, gap: Tensor, root_e: T
     return multiply_add(beyond, rest, blend(beyond, line, series) * root_e * root_e)
 
 
-def _gentle_slope(a: Value, gap: Tensor, log: Tensor) -> tuple[Tensor, Tensor]:
-    # The unclamped gap tells an infinite residual from a finite one, even where a is tiny.
-    t = (gap * a).clamp(-1e4, 1e4)
+def _gentle_slope(a: Value, log: Tensor) -> tuple[Tensor, Tensor]:
+    t = log * a
     near = indicator(torch.lt, t.abs(), 1)
     bend = polynomial(t.clamp(-1, 1), row(tables.EXP_TAIL, t))
     quarter_b = (1 - a) / 2
     small = log * multiply_add(log * bend, (1 + a) * quarter_b, -quarter_b)
-    kappa = quarter_b / at_least(a * a, _nudge(t))
+    # Where a is below this floor, t is small and kappa is not used.
+    kappa = quarter_b / at_least(a * a, 1e-8)
     line = blend(near, small, multiply_add(t, kappa, -(1 + a) * kappa))
-    constant = multiply_add(near, -(1 + a) * kappa, (1 + a) * kappa)
+    constant = (1 - near) * ((1 + a) * kappa)
     return line, multiply_add(expm1(log * (a - 1)), -0.5, constant)
 
 

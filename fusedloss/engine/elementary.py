@@ -103,6 +103,13 @@ def multiply_add(a: Tensor, b: Value, c: Value) -> Tensor:
     return torch.addcmul(c, a, b) if isinstance(b, Tensor) else torch.add(c, a, alpha=b)
 
 
+def square_over(x: Tensor, divisor: Value) -> Tensor:
+    """x² / divisor, in one pass where that is up to us."""
+    if isinstance(divisor, Tensor) or not in_block():
+        return x * x / divisor
+    return torch.addcmul(as_tensor(x, 0.0), x, x, value=1 / divisor)
+
+
 def blend(flag: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`torch.where` on an indicator, for two sides that are finite everywhere."""
     return torch.lerp(other, chosen, flag) if in_block() else torch.where(flag > 0, chosen, other)
