@@ -52,7 +52,9 @@ class Job(NamedTuple):
     # Each slot's shape at the job's rank, or None where it holds no tensor.
     extents: tuple[Shape | None, ...]
     outputs: tuple[Output, ...]
-    # COUNT adds up the weights, not just the mask.
+    # DENOMINATOR counts in units of this power of two, where a sum of float64 weights could overflow otherwise.
+    divisor: float = 1.0
+    # The denominator adds up the weights, not just the mask. It is float64, since it may exceed any of them.
     counts_weights: bool = False
     # The inputs have half precision, so the formula may trade accuracy for speed.
     rough: bool = False

@@ -9,8 +9,10 @@ from torch import Tensor
 from . import device, formulas, prediction
 from .geometry import Access, Tiling, lay_out
 from .job import (
+    COUNT,
     CUT,
     DENOMINATOR,
+    LOSS,
     MASK,
     SLOTS,
     TARGET,
@@ -22,28 +24,31 @@ from .job import (
     output_strides,
     strides_at,
 )
-from .sums import finish_kernel
+from .sums import SHORT_SUM, finish_kernel
 from .sweep import sweep_kernel
 from .tuning import config_for
 
 FORWARD, CHECK, RECOMPUTE = prediction.FORWARD.value, prediction.CHECK.value, prediction.RECOMPUTE.value
-# Sums of at most this many float32 terms need no float64 to stay accurate and in range.
-SHORT_SUM = 256
 
 
 class Result(NamedTuple):
     quantity: int
     summed: bool
+    # Its terms have a weight as a factor, so they may have any size.
+    weighted: bool
     access: Access
 
 
 class Spec(NamedTuple):
     """All that the kernels know at compile time, besides the formula and the dtypes of their tensors."""
 
-    tiling: Tiling
+    tilings: tuple[Tiling, ...]
     threads: int
     double: bool
-    double_slices: bool
+    long_slices: bool
+    sliced_denominator: bool
+    # The loss is divided by COUNT.
+    counts: bool
     inputs: tuple[Access | None, ...]
     steady: tuple[bool, ...]
     domains: tuple[tuple[float, float], ...]
@@ -87,16 +92,19 @@ class Sweep:
 
         accesses = dict(zip(self.slots, geometry.accesses, strict=False))
         rows = math.prod(job.outputs[slices[0]].extent) if slices else 0
+        weighted = {LOSS: WEIGHTS in accesses, COUNT: job.counts_weights}
         spec = Spec(
-            tiling=geometry.tiling,
+            tilings=geometry.tilings,
             threads=32 * config.warps,
             double=job.dtype == torch.float64,
-            double_slices=math.prod(job.shape) > rows * SHORT_SUM > 0,
+            long_slices=math.prod(job.shape) > rows * SHORT_SUM.value > 0,
+            sliced_denominator=math.prod(job.extents[DENOMINATOR] or ()) > 1,
+            counts=job.outputs[0].summed and any(output.quantity == COUNT for output in job.outputs),
             inputs=tuple(accesses.get(slot) for slot in range(SLOTS)),
             steady=tuple(slot in accesses and accesses[slot].steady for slot in range(SLOTS)),
             domains=job.domains,
             outputs=tuple(
-                Result(output.quantity, output.summed, access)
+                Result(output.quantity, output.summed, weighted.get(output.quantity, False), access)
                 for output, access in zip(job.outputs, geometry.accesses[len(inputs) :], strict=True)
             ),
             totals=totals,
@@ -107,13 +115,15 @@ class Sweep:
             predicts=job.predicts,
             sparse=job.sparse,
         )
+        # A sweep that finds its own count is given a bound on it instead.
+        self.divisor = float(math.prod(job.shape) // max(rows, 1)) if spec.counts else job.divisor
         self.warps = config.warps
         self.binaries: dict[tuple[bool, ...], Any] = {}
         self.finish_binaries: dict[tuple[bool, ...], Any] = {}
         self.programs = geometry.kept_tiles * geometry.splits
         partial_rows = rows if geometry.splits > 1 else 0
         span = partial_rows * geometry.splits
-        self.static = (geometry.strides, geometry.sizes, geometry.splits, span, self.formula, spec)
+        self.static = (geometry.strides, geometry.sizes, geometry.rows, geometry.splits, span, self.formula, spec)
 
         finishes = bool(partial_rows) or (bool(totals) and self.programs > 1)
         rows_at_once = 4 if geometry.splits > 64 else 64
@@ -170,6 +180,7 @@ class Sweep:
     ) -> tuple[tuple[Tensor, ...], float]:
         tensors = (*[operands[slot] for slot in self.slots], *outputs)
         numbers = [value if type(value) is float else 1.0 for value in operands[DENOMINATOR:UPSTREAM]]
+        numbers[0] *= self.divisor
         hint = self.no_scratch if hint is None else hint
         arguments = (tensors, scratch, hint, upstream, phase, *numbers, *self.static)
         device.launch(sweep_kernel, self.programs, self.warps, self.device, arguments, self.binaries)

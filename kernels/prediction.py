@@ -52,6 +52,10 @@ def resolve(
         if phase == CHECK:
             record = tl.load(records + program)
             writes = ~_same(record, upstream)
+            # A record vouches for the gradient only once. A captured backward may be replayed, and by then this launch
+            # or a later one may have changed that gradient.
+            tl.debug_barrier()
+            tl.store(records + program, INF - INF)
             if program == 0:
                 _observe(hint, upstream, writes & (record == record))
     return upstream, writes

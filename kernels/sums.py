@@ -5,18 +5,87 @@ and `SPEC.slices` list the outputs that are summed over all axes and over the wa
 
 `scratch` holds one number from each program for its predicted upstream value, the same for each total, and then
 `span` numbers for each slice.
+
+A mean can be in range where the sum behind it is not, so the loss is summed in one of three ways:
+
+    float32 without weights    ρ · 2⁻⁸, since a float32 sum has at most 256 terms before it is widened
+    float32 with weights       w · ρ in float64, which holds any such product
+    float64                    w · ρ over a power of two near the denominator
 """
+
+from typing import TYPE_CHECKING
 
 import triton
 import triton.language as tl
 
 from . import job
 from .elementary import float_type, narrow
-from .tiles import address, inside
+from .tiles import address, inside_box, unpack
 
+if TYPE_CHECKING:
+    from .launch import Spec
+
+WEIGHTS = tl.constexpr(job.WEIGHTS)
 DENOMINATOR = tl.constexpr(job.DENOMINATOR)
 LOSS = tl.constexpr(job.LOSS)
 COUNT = tl.constexpr(job.COUNT)
+# Sums of at most this many float32 terms need no float64 to stay accurate.
+SHORT_SUM = tl.constexpr(256)
+
+
+@triton.constexpr_function
+def lane_type(spec: "Spec", output: int) -> tl.dtype:
+    """The dtype in which a lane adds up its terms of an output."""
+    return tl.float64 if spec.double or spec.outputs[output].weighted else tl.float32
+
+
+@triton.jit
+def _unit(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """The power of two that brings a float64 into [1/2, 1), or the nearest one from 2^-LIMIT to 2^LIMIT."""
+    exponent = ((x.to(tl.int64, bitcast=True) >> 52) & 2047).to(tl.int32) - 1022
+    return ((1023 - tl.minimum(tl.maximum(exponent, -LIMIT), LIMIT)).to(tl.int64) << 52).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def factorize(denominator: tl.tensor, divisor: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """A power of two, and `denominator · divisor` times it. Both fit the arithmetic dtype, as that product may not."""
+    if SPEC.double:
+        unit = _unit(denominator, 1022) * _unit(divisor, 1022)
+        return unit, denominator * unit * divisor
+    elif SPEC.counts_weights and SPEC.inputs[DENOMINATOR] is not None:
+        unit = _unit(denominator, 126)
+        return unit.to(tl.float32), (denominator * unit).to(tl.float32)
+    else:
+        return tl.full((), 1, tl.float32), denominator.to(tl.float32) * divisor.to(tl.float32)
+
+
+@triton.jit
+def loss_term(weight: tl.tensor, rho: tl.tensor, unit: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """What an element adds to the sum of the loss. `_mean` undoes the scaling."""
+    if SPEC.double:
+        return weight * unit * rho
+    elif SPEC.inputs[WEIGHTS] is not None:
+        return weight.to(tl.float64) * rho.to(tl.float64)
+    else:
+        return rho * (1 / SHORT_SUM)
+
+
+@triton.jit
+def _mean(
+    total: tl.tensor, count: tl.tensor, denominator: tl.tensor, divisor: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    """A sum of `loss_term`s over the job's `count`, or over its denominator if that is None."""
+    if SPEC.double:
+        unit, scaled = factorize(denominator, divisor, SPEC)
+        if count is not None:
+            scaled = count * unit
+    else:
+        scaled = (denominator * divisor if count is None else count).to(total.dtype)
+    # A float32 `/` is approximate on a GPU, and then equal means over different counts would differ.
+    mean = total / scaled if total.dtype == tl.float64 else tl.div_rn(total, scaled)
+    if not SPEC.double and SPEC.inputs[WEIGHTS] is None:
+        mean *= SHORT_SUM
+    return tl.where(scaled == 0, 0, mean)
 
 
 @triton.jit
@@ -25,63 +94,77 @@ def _store_results(
     tensors: tl.tuple,
     offsets: tl.tensor,
     mask: tl.tensor,
-    denominator: tl.tensor,
+    divisor: tl.tensor,
     GROUP: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
     for i in tl.static_range(len(GROUP)):
-        if SPEC.outputs[GROUP[i]].quantity == COUNT:
-            denominator = sums[i]
-    for i in tl.static_range(len(GROUP)):
         result = sums[i]
         if SPEC.outputs[GROUP[i]].quantity == LOSS:
-            result = tl.where(denominator == 0, 0, result / denominator.to(result.dtype))
+            denominator = tl.full((), 1, tl.float64)
+            if SPEC.inputs[DENOMINATOR] is not None:
+                # It is a single number, or it is laid out like the loss.
+                source = tensors[SPEC.inputs[DENOMINATOR].position]
+                loaded = tl.load(source + offsets, mask=mask) if SPEC.sliced_denominator else tl.load(source)
+                denominator = loaded.to(float_type(SPEC.double or SPEC.counts_weights)).to(tl.float64)
+            # A job lists its count straight after its loss.
+            result = _mean(result, sums[i + 1] if SPEC.counts else None, denominator, divisor, SPEC)
         pointer = tensors[SPEC.outputs[GROUP[i]].access.position]
         tl.store(pointer + offsets, narrow(result, pointer), mask=mask)
 
 
 @triton.jit
+def add_lanes(lanes: tl.tuple, frame: tl.tuple, TILING: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    """A program's sums: the totals, and then the slices, which keep the shape of a box."""
+    TOTALS: tl.constexpr = SPEC.totals
+    SLICES: tl.constexpr = SPEC.slices
+    sums: tl.tuple = ()
+    for i in tl.static_range(len(TOTALS)):
+        sums += (tl.sum(lanes[TOTALS[i]].to(tl.float64)),)
+    for i in tl.static_range(len(SLICES)):
+        partial = unpack(lanes[SLICES[i]], frame, TILING) if TILING.packed else lanes[SLICES[i]]
+        if SPEC.long_slices:
+            partial = partial.to(tl.float64)
+        for axis in tl.static_range(len(TILING.block)):
+            if TILING.walked[axis] and TILING.block[axis] > 1:
+                partial = tl.sum(partial, axis, keep_dims=True)
+        sums += (partial,)
+    return sums
+
+
+@triton.jit
 def store_sums(
-    lanes: tl.tuple,
+    sums: tl.tuple,
     tensors: tl.tuple,
     strides: tl.tuple,
-    sizes: tl.tuple,
-    place: tl.tuple,
+    frame: tl.tuple,
+    corner: tl.tuple,
     scratch: tl.tensor,
     span: tl.tensor,
     splits: tl.tensor,
-    denominator: tl.tensor,
+    divisor: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """Add up a program's lanes. Store the results if they are complete, and partial sums if not."""
-    TILING: tl.constexpr = SPEC.tiling
+    """Store a program's sums: as results if they are complete, and as partial sums if not."""
+    TILING: tl.constexpr = SPEC.tilings[0]
     TOTALS: tl.constexpr = SPEC.totals
     SLICES: tl.constexpr = SPEC.slices
     programs = tl.num_programs(0).to(tl.int64)
     if len(TOTALS) > 0:
-        totals: tl.tuple = ()
-        for i in tl.static_range(len(TOTALS)):
-            totals += (tl.sum(lanes[TOTALS[i]].to(tl.float64)),)
         if programs == 1:
-            _store_results(totals, tensors, 0, True, denominator, TOTALS, SPEC)
+            _store_results(sums, tensors, 0, True, divisor, TOTALS, SPEC)
         else:
             for i in tl.static_range(len(TOTALS)):
-                tl.store(scratch + (1 + i) * programs + tl.program_id(0), totals[i])
+                tl.store(scratch + (1 + i) * programs + tl.program_id(0), sums[i])
 
     if len(SLICES) > 0:
-        slices: tl.tuple = ()
-        for i in tl.static_range(len(SLICES)):
-            partial = lanes[SLICES[i]].to(float_type(SPEC.double or SPEC.double_slices))
-            for axis in tl.static_range(len(TILING.block)):
-                if TILING.walked[axis] and TILING.block[axis] > 1:
-                    partial = tl.sum(partial, axis, keep_dims=True)
-            slices += (partial,)
+        slices = sums[len(TOTALS) :]
         ACCESS: tl.constexpr = SPEC.outputs[SLICES[0]].access
-        offsets = address(tl.full((), 0, tl.int64), strides[ACCESS.position], place, ACCESS, TILING)
+        offsets = address(tl.full((), 0, tl.int64), strides[ACCESS.position], frame, corner, ACCESS, TILING)
         offsets += tl.zeros(slices[0].shape, tl.int64)
-        mask = inside(place, sizes, ACCESS, False, TILING)
+        mask = inside_box(frame, corner, ACCESS, TILING)
         if splits == 1:
-            _store_results(slices, tensors, offsets, mask, denominator, SLICES, SPEC)
+            _store_results(slices, tensors, offsets, mask, divisor, SLICES, SPEC)
         else:
             for i in tl.static_range(len(SLICES)):
                 partials = scratch + (1 + len(TOTALS)) * programs + i * span + tl.program_id(0) % splits
@@ -95,7 +178,7 @@ def _finish(
     span: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    denominator: tl.tensor,
+    divisor: tl.tensor,
     ROWS: tl.constexpr,
     GROUP: tl.constexpr,
     SPEC: tl.constexpr,
@@ -112,7 +195,7 @@ def _finish(
             lanes += tl.load(partials + i * span + row[:, None] * columns + column, mask=mask, other=0)
             first += COLUMNS
         sums += (tl.sum(lanes, 1),)
-    _store_results(sums, tensors, row, row < rows, denominator, GROUP, SPEC)
+    _store_results(sums, tensors, row, row < rows, divisor, GROUP, SPEC)
 
 
 @triton.jit(do_not_specialize=["span", "programs", "rows", "splits"])
@@ -130,13 +213,11 @@ def finish_kernel(
     """Add up the partial sums: `programs` for each total, and `splits` for each of a slice's `rows` entries."""
     TOTALS: tl.constexpr = SPEC.totals
     SLICES: tl.constexpr = SPEC.slices
-    denominator = tl.full((), divisor, tl.float64)
-    if SPEC.steady[DENOMINATOR]:
-        denominator = tl.load(tensors[SPEC.inputs[DENOMINATOR].position]).to(float_type(SPEC.double)).to(tl.float64)
+    exact_divisor = tl.full((), divisor, tl.float64)
     if len(TOTALS) > 0:
         if tl.program_id(0) == 0:
-            _finish(tensors, scratch + programs, programs, 1, programs, denominator, 1, TOTALS, SPEC)
+            _finish(tensors, scratch + programs, programs, 1, programs, exact_divisor, 1, TOTALS, SPEC)
     if len(SLICES) > 0:
         if splits > 1:
             partials = scratch + (1 + len(TOTALS)) * programs
-            _finish(tensors, partials, span, rows, splits, denominator, ROWS, SLICES, SPEC)
+            _finish(tensors, partials, span, rows, splits, exact_divisor, ROWS, SLICES, SPEC)

@@ -1,7 +1,7 @@
 """The fused pass: one kernel for loss, mask, weights, reduction and gradients, for every family.
 
 `launch.Spec` tells it at compile time which slots of `job.py` are filled and which quantities to produce.
-A `view` is (tensors, strides, sizes, place): all that it takes to find one tile of any operand.
+A `view` is (tensors, strides, frame, corner): all that it takes to find one tile of any operand.
 """
 
 import triton
@@ -9,8 +9,8 @@ import triton.language as tl
 
 from . import job, prediction
 from .elementary import INF, both, float_type, narrow
-from .sums import store_sums
-from .tiles import address, advance, inside, locate, measure
+from .sums import add_lanes, factorize, lane_type, loss_term, store_sums
+from .tiles import address, advance, box_frame, corner_of, count_tiles, inside, locate, make_frame
 
 PRED = tl.constexpr(job.PRED)
 TARGET = tl.constexpr(job.TARGET)
@@ -27,44 +27,26 @@ COUNT = tl.constexpr(job.COUNT)
 
 
 @triton.jit
-def _load(view: tl.tuple, wanted: tl.tensor, SLOT: tl.constexpr, WHOLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
-    TILING: tl.constexpr = SPEC.tiling
+def _load(view: tl.tuple, wanted: tl.tensor, SLOT: tl.constexpr, TILING: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     ACCESS: tl.constexpr = SPEC.inputs[SLOT]
-    tensors, strides, sizes, place = view
-    pointers = address(tensors[ACCESS.position], strides[ACCESS.position], place, ACCESS, TILING)
-    pointers, mask = tl.broadcast(pointers, both(wanted, inside(place, sizes, ACCESS, WHOLE, TILING)))
-    values = tl.load(pointers, mask=mask)
-    if SLOT == MASK:
-        return values != 0
-    else:
-        return values.to(float_type(SPEC.double))
+    tensors, strides, frame, corner = view
+    pointers = address(tensors[ACCESS.position], strides[ACCESS.position], frame, corner, ACCESS, TILING)
+    pointers, mask = tl.broadcast(pointers, both(wanted, inside(frame, corner, ACCESS, TILING)))
+    return tl.load(pointers, mask=mask)
 
 
 @triton.jit
-def _fetch(
-    held: tl.tuple, view: tl.tuple, wanted: tl.tensor, SLOT: tl.constexpr, WHOLE: tl.constexpr, SPEC: tl.constexpr
-) -> tl.tensor:
-    """A slot's values in this tile: those held since before the loop, or else freshly loaded."""
-    if SPEC.inputs[SLOT] is None or SPEC.steady[SLOT]:
-        return held[SLOT]
-    else:
-        return _load(view, wanted, SLOT, WHOLE, SPEC)
-
-
-@triton.jit
-def _hold(view: tl.tuple, numbers: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+def _hold(view: tl.tuple, parameters: tl.tuple, TILING: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
     """For each slot, the value that holds throughout a program's walk; a neutral one if the slot is empty."""
     DTYPE: tl.constexpr = float_type(SPEC.double)
     held: tl.tuple = ()
     for slot in tl.static_range(CUT):
         if SPEC.steady[slot]:
-            held += (_load(view, tl.full((), 1, tl.int1), slot, False, SPEC),)
-        elif DENOMINATOR <= slot and slot < UPSTREAM:
-            held += (tl.full((), numbers[slot - DENOMINATOR], tl.float64).to(DTYPE),)
-        elif slot == MASK:
-            held += (tl.full((), 1, tl.int1),)
+            held += (_load(view, tl.full((), 1, tl.int1), slot, TILING, SPEC),)
+        elif PARAMETER <= slot and slot < UPSTREAM:
+            held += (tl.full((), parameters[slot - PARAMETER], tl.float64),)
         else:
-            held += (tl.full((), 1 if slot == WEIGHTS or slot == UPSTREAM else 0, DTYPE),)
+            held += (tl.full((), 0 if slot == PRED or slot == TARGET or slot == CENTER else 1, DTYPE),)
     if SPEC.inputs[CUT] is not None:
         for i in tl.static_range(3):
             held += (tl.load(view[0][SPEC.inputs[CUT].position] + i).to(DTYPE),)
@@ -72,66 +54,76 @@ def _hold(view: tl.tuple, numbers: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _tile(
+def _read(held: tl.tuple, view: tl.tuple, TILING: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    """One tile of each slot before ITEMS, as it is stored. Each element's share in CVaR's tail follows them."""
+    always = tl.full((), 1, tl.int1)
+    share = held[ITEMS]
+    if SPEC.inputs[ITEMS] is not None:
+        item = (share if SPEC.steady[ITEMS] else _load(view, always, ITEMS, TILING, SPEC)).to(held[CUT].dtype)
+        share = tl.where(item < held[CUT], 0, tl.where(item == held[CUT], held[CUT + 2], held[CUT + 1]))
+    values: tl.tuple = ()
+    for slot in tl.static_range(ITEMS):
+        if SPEC.inputs[slot] is None or SPEC.steady[slot]:
+            values += (held[slot],)
+        else:
+            values += (_load(view, share != 0 if SPEC.sparse and slot <= WEIGHTS else always, slot, TILING, SPEC),)
+    return values + (share,)
+
+
+@triton.jit
+def _evaluate(
     totals: tl.tuple,
-    held: tl.tuple,
+    values: tl.tuple,
     view: tl.tuple,
+    divisor: tl.tensor,
     predicted: tl.tensor,
     writes: tl.tensor,
     FORMULA: tl.constexpr,
-    WHOLE: tl.constexpr,
+    TILING: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> tl.tuple:
     """Evaluate one tile: store its elementwise quantities, and add the others to `totals`."""
-    TILING: tl.constexpr = SPEC.tiling
     DTYPE: tl.constexpr = float_type(SPEC.double)
-    _, _, sizes, place = view
-    always = tl.full((), 1, tl.int1)
-    wanted = always
-    within = inside(place, sizes, None, WHOLE, TILING)
-    live = within
-
-    denominator = _fetch(held, view, wanted, DENOMINATOR, WHOLE, SPEC)
-    factor = _fetch(held, view, wanted, UPSTREAM, WHOLE, SPEC)
-    if SPEC.inputs[DENOMINATOR] is not None:
-        live = both(denominator != 0, live)
-    if SPEC.inputs[ITEMS] is not None:
-        item = _fetch(held, view, wanted, ITEMS, WHOLE, SPEC)
-        share = tl.where(item < held[CUT], 0, tl.where(item == held[CUT], held[CUT + 2], held[CUT + 1]))
-        factor *= share
-        live = both(share != 0, live)
-        if SPEC.sparse:
-            wanted = share != 0
-
-    unmasked = _fetch(held, view, wanted, MASK, WHOLE, SPEC)
-    weight = _fetch(held, view, wanted, WEIGHTS, WHOLE, SPEC)
-    r = _fetch(held, view, wanted, TARGET, WHOLE, SPEC) - _fetch(held, view, wanted, PRED, WHOLE, SPEC)
+    _, _, frame, corner = view
+    r = values[TARGET].to(DTYPE) - values[PRED].to(DTYPE)
+    unmasked = values[MASK] != 0
+    weight = values[WEIGHTS].to(DTYPE)
+    # A sum of weights may lie beyond float32's range.
+    denominator = values[DENOMINATOR].to(float_type(SPEC.double or SPEC.counts_weights))
+    factor = values[UPSTREAM].to(DTYPE) * values[ITEMS]
     parameters: tl.tuple = ()
     for i in tl.static_range(len(SPEC.domains)):
-        value = _fetch(held, view, always, PARAMETER + i, WHOLE, SPEC)
+        value = values[PARAMETER + i].to(DTYPE)
         parameters += (value,)
         if SPEC.inputs[PARAMETER + i] is not None:
             low = tl.full((), SPEC.domains[i][0], DTYPE)
             high = tl.full((), SPEC.domains[i][1], DTYPE)
             r += tl.where((value >= low) & (value <= high), 0, INF - INF)
     curve = FORMULA(r, *parameters, SPEC.rough)
-    live = both(unmasked, live)
-    kept = both(weight != 0, live)
-    # This comes before the upstream gradient, which would overflow over a sum of tiny weights.
-    portion = weight / denominator
 
+    within = inside(frame, corner, None, TILING)
+    # The weight's share comes before the upstream gradient, which would overflow over a sum of tiny weights.
+    unit, scaled_denominator = factorize(denominator, divisor, SPEC)
+    portion = weight * unit / scaled_denominator
     summed: tl.tuple = ()
     for i in tl.static_range(len(SPEC.outputs)):
+        live = both(unmasked, both(denominator != 0, values[ITEMS] != 0))
+        if SPEC.outputs[i].summed:
+            live = both(live, within)
+        kept = both(weight != 0, live)
         gain = factor if SPEC.outputs[i].summed or not SPEC.predicts else predicted
-        if SPEC.outputs[i].quantity == LOSS:
+        if SPEC.outputs[i].quantity == LOSS and SPEC.outputs[i].summed:
+            term = tl.where(kept, loss_term(weight, curve[0], unit, SPEC), 0)
+        elif SPEC.outputs[i].quantity == LOSS:
             term = tl.where(kept, weight * curve[0], 0)
             if SPEC.ranked:
                 term = tl.where(unmasked, term, -INF)
         elif SPEC.outputs[i].quantity == COUNT:
-            term = tl.where(both(unmasked, within), weight if SPEC.counts_weights else tl.full((), 1, DTYPE), 0)
+            term = tl.where(live, weight if SPEC.counts_weights else tl.full((), 1, DTYPE), 0)
         elif SPEC.outputs[i].quantity == WEIGHTS:
-            center = _fetch(held, view, always, CENTER, WHOLE, SPEC)
-            term = tl.where(kept | both(tl.abs(curve[0]) < INF, live), gain * ((curve[0] - center) / denominator), 0)
+            excess = curve[0] - values[CENTER].to(DTYPE)
+            counted = kept | both(tl.abs(curve[0]) < INF, live)
+            term = tl.where(counted, gain * (excess * unit / scaled_denominator), 0)
         elif SPEC.outputs[i].quantity == PRED:
             term = tl.where(kept, portion * -gain * curve[1], 0)
         elif SPEC.outputs[i].quantity == TARGET:
@@ -142,23 +134,52 @@ def _tile(
             summed += (totals[i] + term,)
         else:
             summed += (totals[i],)
-            _store(view, term, both(writes, within), i, SPEC)
+            _store(view, term, both(writes, within), i, TILING, SPEC)
     return summed
 
 
 @triton.jit
-def _store(view: tl.tuple, values: tl.tensor, mask: tl.tensor, OUTPUT: tl.constexpr, SPEC: tl.constexpr) -> None:
-    TILING: tl.constexpr = SPEC.tiling
+def _store(
+    view: tl.tuple, values: tl.tensor, mask: tl.tensor, OUTPUT: tl.constexpr, TILING: tl.constexpr, SPEC: tl.constexpr
+) -> None:
     ACCESS: tl.constexpr = SPEC.outputs[OUTPUT].access
-    tensors, strides, _, place = view
-    pointers = address(tensors[ACCESS.position], strides[ACCESS.position], place, ACCESS, TILING)
+    tensors, strides, frame, corner = view
+    pointers = address(tensors[ACCESS.position], strides[ACCESS.position], frame, corner, ACCESS, TILING)
     tl.store(pointers, narrow(values, pointers), mask=mask)
 
 
 @triton.jit
-def _is_whole(place: tl.tuple, sizes: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
-    LAST: tl.constexpr = len(TILING.block) - 1
-    return place[LAST] < (sizes[LAST].to(tl.uint64) // TILING.block[LAST]).to(tl.int32)
+def _walk(
+    operands: tl.tuple,
+    frame: tl.tuple,
+    start: tl.tensor,
+    splits: tl.tensor,
+    FORMULA: tl.constexpr,
+    TILING: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    """Evaluate this program's tiles of one region: every `splits`-th along the walked axes, at one kept tile.
+
+    Returns their sums, and the corner of the first.
+    """
+    tensors, strides, divisor, parameters, predicted, writes = operands
+    counts, steps = count_tiles(frame, start, TILING)
+    split = tl.program_id(0) % splits
+    place = locate(tl.program_id(0) // splits, split, counts, TILING)
+    step = locate(split, splits, counts, TILING)
+    first = corner_of(place, frame, start, TILING)
+    held = _hold((tensors, strides, frame, first), parameters, TILING, SPEC)
+    totals: tl.tuple = ()
+    for i in tl.static_range(len(SPEC.outputs)):
+        totals += (tl.full(TILING.shape, 0, lane_type(SPEC, i)),)
+    left = steps - split
+    while left > 0:
+        view = (tensors, strides, frame, corner_of(place, frame, start, TILING))
+        values = _read(held, view, TILING, SPEC)
+        totals = _evaluate(totals, values, view, divisor, predicted, writes, FORMULA, TILING, SPEC)
+        place = advance(place, step, counts, TILING)
+        left -= splits
+    return add_lanes(totals, frame, TILING, SPEC), first
 
 
 @triton.jit(do_not_specialize=["splits", "span", "phase"], do_not_specialize_on_alignment=["actual"])
@@ -173,14 +194,14 @@ def sweep_kernel(
     second: tl.float64,
     third: tl.float64,
     strides: tl.tuple,
-    encoded_sizes: tl.tuple,
+    sizes: tl.tuple,
+    rows: tl.tuple,
     splits: tl.int32,
     span: tl.int64,
     FORMULA: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
-    """Each program takes one tile of the kept axes and every `splits`-th tile of the walked ones."""
-    TILING: tl.constexpr = SPEC.tiling
+    """The denominator is `divisor`, times the tensor in its slot if there is one."""
     DTYPE: tl.constexpr = float_type(SPEC.double)
     predicted = tl.full((), 1, DTYPE)
     writes = tl.full((), 1, tl.int1)
@@ -189,39 +210,22 @@ def sweep_kernel(
         predicted = upstream.to(DTYPE)
         if (phase != prediction.FORWARD) & ~writes:
             return
+    exact_divisor = tl.full((), divisor, tl.float64)
+    operands = (tensors, strides, exact_divisor, (first, second, third), predicted, writes)
 
-    sizes, counts = measure(encoded_sizes, TILING)
-    split = tl.program_id(0) % splits
-    start = locate(tl.program_id(0) // splits, split, counts, TILING)
-    step = locate(split, splits, counts, TILING)
-    held = _hold((tensors, strides, sizes, start), (divisor, first, second, third), SPEC)
-    totals: tl.tuple = ()
-    for _ in tl.static_range(len(SPEC.outputs)):
-        totals += (tl.full(TILING.block, 0, DTYPE),)
-    left = tl.full((), 1, tl.int32)
-    for axis in tl.static_range(len(TILING.block)):
-        if TILING.walked[axis]:
-            left *= counts[axis]
-    left -= split
-
-    place = start
-    while left > 0:
-        if TILING.ragged:
-            while (left > 0) & _is_whole(place, sizes, TILING):
-                totals = _tile(totals, held, (tensors, strides, sizes, place), predicted, writes, FORMULA, True, SPEC)
-                place = advance(place, step, counts, TILING)
-                left -= splits
-        if left > 0:
-            totals = _tile(totals, held, (tensors, strides, sizes, place), predicted, writes, FORMULA, False, SPEC)
-            place = advance(place, step, counts, TILING)
-            left -= splits
-        if TILING.ragged and len(TILING.block) == 1:
-            # A vector's ragged tile is its last. Saying so keeps that tile's masks out of the main loop's registers.
-            left = tl.zeros_like(left)
+    BULK: tl.constexpr = SPEC.tilings[0]
+    origin = tl.full((), 0, tl.int64)
+    frame = make_frame(sizes, rows[0], BULK)
+    sums, corner = _walk(operands, frame, origin, splits, FORMULA, BULK, SPEC)
+    if BULK.whole:
+        EDGE: tl.constexpr = SPEC.tilings[1]
+        start = count_tiles(frame, origin, BULK)[0][BULK.cut].to(tl.int64) * frame[1][BULK.cut]
+        if tl.program_id(0) % splits < count_tiles(make_frame(sizes, rows[1], EDGE), start, EDGE)[1]:
+            more, _ = _walk(operands, make_frame(sizes, rows[1], EDGE), start, splits, FORMULA, EDGE, SPEC)
+            joined: tl.tuple = ()
+            for i in tl.static_range(len(sums)):
+                joined += (sums[i] + more[i],)
+            sums = joined
 
     if phase == prediction.FORWARD:
-        if SPEC.inputs[DENOMINATOR] is None:
-            denominator = tl.full((), divisor, tl.float64)
-        else:
-            denominator = held[DENOMINATOR].to(tl.float64)
-        store_sums(totals, tensors, strides, sizes, start, scratch, span, splits, denominator, SPEC)
+        store_sums(sums, tensors, strides, box_frame(sizes, BULK), corner, scratch, span, splits, exact_divisor, SPEC)

@@ -1,7 +1,8 @@
 """Addressing inside a kernel: which tile a program is at, and where an operand's part of it lies.
 
-A tile has one axis for each axis of the problem, so no element ever divides an index. Sizes and strides arrive in
-the form that `geometry.opaque` gives them.
+`geometry.py` describes the two kinds of tile, and encodes the sizes and strides that arrive here. A `frame` is what
+all tiles of a region have in common: (the problem's sizes, a tile's extents, each lane's coordinates in a tile). A
+`corner` is the coordinates of one tile's first element.
 """
 
 import triton
@@ -11,32 +12,92 @@ import triton.language as tl
 @triton.jit
 def decode(value: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
     """Undo `geometry.opaque`."""
-    return (value.to(tl.int64) >> 1) * MULTIPLE
+    return (~value.to(tl.int64) >> 1) * MULTIPLE
 
 
 @triton.jit
-def measure(encoded: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
-    """The size of each axis, in elements and in tiles."""
-    sizes: tl.tuple = ()
-    counts: tl.tuple = ()
+def _range(LENGTH: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    index = tl.arange(0, LENGTH)
+    if LENGTH > VECTOR:
+        # Otherwise a thread takes more of a byte mask than of the data, and they meet through shared memory.
+        index = tl.max_contiguous(index, VECTOR)
+    return index
+
+
+@triton.jit
+def _along(AXIS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    """Each lane's coordinate along one axis of a box."""
+    index = _range(TILING.block[AXIS], TILING.vector)
     for axis in tl.static_range(len(TILING.block)):
-        size = decode(encoded[axis], TILING.multiple if axis == len(TILING.block) - 1 else 1)
-        sizes += (size,)
-        counts += ((((size - 1).to(tl.uint64) // TILING.block[axis]) + 1).to(tl.int32),)
-    return sizes, counts
+        if axis != AXIS:
+            index = tl.expand_dims(index, axis)
+    return index
+
+
+@triton.jit
+def box_frame(encoded_sizes: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
+    """The frame of a tile that is a tensor with one axis for each of the problem's."""
+    LAST: tl.constexpr = len(TILING.block) - 1
+    sizes: tl.tuple = ()
+    extents: tl.tuple = ()
+    lanes: tl.tuple = ()
+    for axis in tl.static_range(LAST + 1):
+        sizes += (decode(encoded_sizes[axis], TILING.multiple if axis == LAST else 1),)
+        extents += (tl.full((), TILING.block[axis], tl.int32),)
+        lanes += (_along(axis, TILING),)
+    return sizes, extents, lanes
+
+
+@triton.jit
+def make_frame(encoded_sizes: tl.tuple, encoded_rows: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+    sizes, extents, lanes = box_frame(encoded_sizes, TILING)
+    CUT: tl.constexpr = TILING.cut
+    if TILING.packed:
+        # These are the only divisions that a lane makes: all tiles are whole rows, so all have the same coordinates.
+        index = tl.arange(0, TILING.packed).to(tl.uint32)
+        packed_extents: tl.tuple = ()
+        packed_lanes: tl.tuple = ()
+        for axis in tl.static_range(len(TILING.block) - 1, CUT, -1):
+            size = sizes[axis].to(tl.uint32)
+            packed_extents = (size.to(tl.int32),) + packed_extents
+            packed_lanes = ((index % size).to(tl.int32),) + packed_lanes
+            index = index // size
+        packed_extents = extents[:CUT] + (decode(encoded_rows, 1).to(tl.int32),) + packed_extents
+        return sizes, packed_extents, lanes[:CUT] + (index.to(tl.int32),) + packed_lanes
+    else:
+        return sizes, extents, lanes
+
+
+@triton.jit
+def count_tiles(frame: tl.tuple, start: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+    """How many tiles lie along each axis, and along all the walked ones. On the cut axis they begin at `start`."""
+    sizes, extents, _ = frame
+    counts: tl.tuple = ()
+    steps = tl.full((), 1, tl.int32)
+    for axis in tl.static_range(len(TILING.block)):
+        size = sizes[axis] - (start if axis == TILING.cut else 0)
+        if not (TILING.whole and axis == TILING.cut):
+            size += extents[axis] - 1
+        count = (size.to(tl.uint64) // extents[axis].to(tl.uint64)).to(tl.int32)
+        counts += (count,)
+        if TILING.walked[axis]:
+            steps *= count
+    return counts, steps
 
 
 @triton.jit
 def locate(kept: tl.tensor, walked: tl.tensor, counts: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
-    """Tile coordinates from one flat index over the kept axes and one over the walked axes."""
+    """A tile's index along each axis, from one flat index over the kept axes and one over the walked axes."""
     place: tl.tuple = ()
     for axis in tl.static_range(len(TILING.block) - 1, -1, -1):
+        # A region may be empty, and then nothing is read at the place that this gives.
+        count = tl.maximum(counts[axis], 1)
         if TILING.walked[axis]:
-            place = (walked % counts[axis],) + place
-            walked = walked // counts[axis]
+            place = (walked % count,) + place
+            walked = walked // count
         else:
-            place = (kept % counts[axis],) + place
-            kept = kept // counts[axis]
+            place = (kept % count,) + place
+            kept = kept // count
     return place
 
 
@@ -46,67 +107,111 @@ def advance(place: tl.tuple, step: tl.tuple, counts: tl.tuple, TILING: tl.conste
     moved: tl.tuple = ()
     carry = 0
     for axis in tl.static_range(len(TILING.block) - 1, -1, -1):
-        coordinate = place[axis]
-        if TILING.walked[axis]:
-            coordinate += step[axis] + carry
+        index = place[axis]
+        if TILING.walked[axis] and axis <= TILING.cut:
+            index += step[axis] + carry
             if axis > 0:
-                carry = (coordinate >= counts[axis]).to(tl.int32)
-                coordinate -= carry * counts[axis]
-        moved = (coordinate,) + moved
+                carry = (index >= counts[axis]).to(tl.int32)
+                index -= carry * counts[axis]
+        moved = (index,) + moved
     return moved
 
 
 @triton.jit
-def lanes(AXIS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
-    index = tl.arange(0, TILING.block[AXIS])
-    if TILING.block[AXIS] > TILING.vector:
-        # Otherwise a thread takes more of a byte mask than of the data, and they meet through shared memory.
-        index = tl.max_contiguous(index, tl.constexpr(TILING.vector))
+def corner_of(place: tl.tuple, frame: tl.tuple, start: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+    corner: tl.tuple = ()
     for axis in tl.static_range(len(TILING.block)):
-        if axis != AXIS:
-            index = tl.expand_dims(index, axis)
-    return index
+        if axis > TILING.cut:
+            corner += (tl.full((), 0, tl.int64),)
+        else:
+            corner += (place[axis].to(tl.int64) * frame[1][axis] + (start if axis == TILING.cut else 0),)
+    return corner
 
 
 @triton.jit
-def inside(
-    place: tl.tuple, sizes: tl.tuple, ACCESS: tl.constexpr, WHOLE: tl.constexpr, TILING: tl.constexpr
-) -> tl.tensor:
-    """Which lanes lie within the problem, along the axes where a tensor moves, or all if ACCESS is None.
+def _in_whole_vectors(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """`x`, which is a multiple of VECTOR, in a form that shows this to the compiler."""
+    return (x >> (VECTOR.bit_length() - 1)) * VECTOR
 
-    WHOLE promises it for the last axis.
-    """
+
+@triton.jit
+def _packed_length(rows: tl.tensor, frame: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
+    """The elements in this many rows of a packed tile."""
+    CUT: tl.constexpr = TILING.cut
+    for axis in tl.static_range(CUT + 1, len(TILING.block)):
+        rows *= frame[1][axis]
+    return _in_whole_vectors(rows, TILING.vector)
+
+
+@triton.jit
+def _extent_inside(frame: tl.tuple, corner: tl.tuple, AXIS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    sizes, extents, _ = frame
+    if TILING.whole and AXIS == TILING.cut:
+        return extents[AXIS]
+    else:
+        return tl.minimum(sizes[AXIS] - corner[AXIS], extents[AXIS]).to(tl.int32)
+
+
+@triton.jit
+def inside_box(frame: tl.tuple, corner: tl.tuple, ACCESS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     LAST: tl.constexpr = len(TILING.block) - 1
     mask = tl.full((), 1, tl.int1)
     for axis in tl.static_range(LAST + 1):
-        if (True if ACCESS is None else ACCESS.moves[axis]) and TILING.block[axis] > 1 and not (WHOLE and axis == LAST):
-            left = tl.minimum(sizes[axis] - place[axis].to(tl.int64) * TILING.block[axis], TILING.block[axis])
-            left = left.to(tl.int32)
-            if axis == LAST:
-                # Counting in whole vectors shows the compiler that the mask never cuts one.
-                left = left // TILING.multiple * TILING.multiple
-            mask &= lanes(axis, TILING) < left
+        if (True if ACCESS is None else ACCESS.moves[axis]) and TILING.block[axis] > 1:
+            if not (TILING.whole and axis == TILING.cut):
+                extent = _extent_inside(frame, corner, axis, TILING)
+                mask &= frame[2][axis] < _in_whole_vectors(extent, TILING.multiple if axis == LAST else 1)
     return mask
 
 
 @triton.jit
+def inside(frame: tl.tuple, corner: tl.tuple, ACCESS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    """Which lanes lie within the problem, along the axes where a tensor moves, or along all if ACCESS is None."""
+    if not TILING.packed:
+        return inside_box(frame, corner, ACCESS, TILING)
+    elif True if ACCESS is None else ACCESS.moves[TILING.cut]:
+        rows = _extent_inside(frame, corner, TILING.cut, TILING)
+        return tl.arange(0, TILING.packed) < _packed_length(rows, frame, TILING)
+    else:
+        return tl.full((), 1, tl.int1)
+
+
+@triton.jit
 def address(
-    pointer: tl.tensor, strides: tl.tuple, place: tl.tuple, ACCESS: tl.constexpr, TILING: tl.constexpr
+    pointer: tl.tensor, strides: tl.tuple, frame: tl.tuple, corner: tl.tuple, ACCESS: tl.constexpr, TILING: tl.constexpr
 ) -> tl.tensor:
-    """Pointers to an operand's part of a tile. They have size 1 along the axes where it is broadcast."""
-    LAST: tl.constexpr = len(TILING.block) - 1
+    """Pointers to an operand's part of a tile. In a box they have size 1 along the axes where it is broadcast."""
     OFFSET: tl.constexpr = tl.int64 if ACCESS.far else tl.int32
     offsets = tl.full((), 0, OFFSET)
-    for axis in tl.static_range(LAST + 1):
+    STRIDED_AXES: tl.constexpr = TILING.cut if ACCESS.dense else len(TILING.block)
+    for axis in tl.static_range(STRIDED_AXES):
         if ACCESS.moves[axis]:
             if axis == ACCESS.contiguous:
                 stride = tl.full((), 1, tl.int64)
             else:
                 stride = decode(strides[axis], ACCESS.multiple)
-            pointer += place[axis].to(tl.int64) * TILING.block[axis] * stride
+            pointer += corner[axis] * stride
             if TILING.block[axis] > 1:
                 if axis == ACCESS.contiguous:
-                    offsets += lanes(axis, TILING)
+                    offsets += frame[2][axis]
                 else:
-                    offsets += lanes(axis, TILING) * stride.to(OFFSET)
+                    offsets += frame[2][axis] * stride.to(OFFSET)
+    if ACCESS.dense:
+        pointer += _packed_length(corner[TILING.cut], frame, TILING)
+        offsets += _range(TILING.packed, TILING.vector)
     return pointer + offsets
+
+
+@triton.jit
+def unpack(values: tl.tensor, frame: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
+    """A packed tile's values in the shape of its box, with 0 where the box is larger."""
+    _, extents, _ = frame
+    index = tl.full(TILING.block, 0, tl.int32)
+    present = tl.full(TILING.block, 1, tl.int1)
+    CUT: tl.constexpr = TILING.cut
+    for axis in tl.static_range(CUT, len(TILING.block)):
+        lanes = _along(axis, TILING)
+        index = index * extents[axis] + lanes
+        present &= lanes < extents[axis]
+    gathered = tl.gather(values, tl.ravel(tl.where(present, index, 0)), 0)
+    return tl.where(present, tl.reshape(gathered, TILING.block), 0)

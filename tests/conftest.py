@@ -1,4 +1,4 @@
-"""Without a GPU the kernels run in Triton's interpreter, and every launch is noted for the offline compile check."""
+"""Without a GPU the kernels run in Triton's interpreter, or as compiled code under `-p tests.ptx.plugin`."""
 
 import os
 
@@ -10,14 +10,21 @@ if not torch.cuda.is_available():
 import pytest
 
 from fusedloss.catalog import FAMILIES
+from fusedloss.kernels.device import INTERPRETED
 
 from . import interpreter
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# What a marked test needs, and whether this run has it.
+NEEDS = {
+    "gpu": ("a GPU", DEVICE == "cuda"),
+    "compiled": ("compiled kernels: a GPU, or -p tests.ptx.plugin", not INTERPRETED),
+    "executor": ("-p tests.ptx.plugin", DEVICE == "cpu" and not INTERPRETED),
+    "interpreted": ("Triton's interpreter", INTERPRETED),
+}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--launches", metavar="DIR", help="save the suite's launches there, for tests/compile_launches.py")
     parser.addoption("--draws", type=int, default=300, help="examples for tests/test_random_calls.py")
     parser.addoption("--draw-seed", type=int, default=0, help="seed for tests/test_random_calls.py")
 
@@ -25,25 +32,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
-    if DEVICE == "cpu":
+    for marker, (what, _) in NEEDS.items():
+        config.addinivalue_line("markers", f"{marker}: needs {what}")
+    if INTERPRETED:
         interpreter.speed_up()
-        if config.getoption("launches"):
-            config.add_cleanup(interpreter.record_launches(config.getoption("launches")))
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and DEVICE == "cpu":
-        pytest.skip("needs a GPU")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    try:
-        return (yield)
-    except ValueError as error:
-        if "cannot select CVaR's tail" in str(error):
-            pytest.skip(str(error))
-        raise
+    for marker, (what, present) in NEEDS.items():
+        if item.get_closest_marker(marker) and not present:
+            pytest.skip(f"needs {what}")
 
 
 @pytest.fixture(autouse=True)

@@ -1,17 +1,13 @@
 """Hooks into the engines and into Triton's interpreter."""
 
 import contextlib
-import os
-import pickle
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 from triton.runtime import interpreter
 
-from bench import offline
 from fusedloss.engine import blocks, dispatch
-from fusedloss.kernels import device, geometry, tuning
+from fusedloss.kernels import geometry, tuning
 
 
 @contextlib.contextmanager
@@ -22,9 +18,12 @@ def small_tiles():
         mock.patch.object(tuning, "CONFIGS", configs),
         mock.patch.object(geometry, "LONE_STEPS", 2),
         mock.patch.object(blocks, "BLOCK_BYTES", 96),
-        mock.patch.object(dispatch, "_routes", {}),
     ):
-        yield
+        dispatch.forget()
+        try:
+            yield
+        finally:
+            dispatch.forget()
 
 
 @contextlib.contextmanager
@@ -72,19 +71,3 @@ def speed_up():
         return run(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_afresh
-
-
-def record_launches(folder):
-    """Note every launch from now on. Returns a function that saves them in `folder`."""
-    launch, seen = device.launch, set()
-
-    def recording(kernel, programs, warps, where, arguments, *cache):
-        seen.add(offline.describe(kernel, warps, arguments))
-        launch(kernel, programs, warps, where, arguments, *cache)
-
-    def save():
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, f"{os.getpid()}.pickle").write_bytes(pickle.dumps(seen))
-
-    device.launch = recording
-    return save

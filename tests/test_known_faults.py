@@ -8,18 +8,19 @@ from fusedloss import AdaptiveRobustLoss, functional
 from fusedloss.engine import dispatch
 from fusedloss.kernels import tuning
 
-from .conftest import DEVICE
+from .conftest import INTERPRETED
 from .families import loss
 
 pytestmark = pytest.mark.usefixtures("device")
 
 
 @pytest.fixture
-def wide_tiles(monkeypatch):
+def wide_tiles(monkeypatch, request):
     """The interpreter's time goes by the tile. These make it quick and, with one program, make lane sums longest."""
-    if DEVICE == "cpu":
+    if INTERPRETED:
         monkeypatch.setitem(tuning.CONFIGS, "mse", dict.fromkeys("248", tuning.Config(2**14, 16, 1)))
-        monkeypatch.setattr(dispatch, "_routes", {})
+        dispatch.forget()
+        request.addfinalizer(dispatch.forget)
 
 
 def test_a_scaled_float16_gradient_does_not_underflow(backend, wide_tiles):

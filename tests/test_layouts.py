@@ -1,14 +1,74 @@
 """Strides, broadcasting, dtypes, and sizes that need several tiles, programs and CPU blocks."""
 
+import mmap
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 
+from fusedloss.kernels.geometry import opaque
+from fusedloss.kernels.tiles import decode
 from fusedloss.testing import assert_matches_reference
 
+from . import ptx
+from .calls import CALLS, COVER, make_call, unaligned
 from .families import loss, module
 from .test_random_calls import LAYOUTS
 
 pytestmark = pytest.mark.usefixtures("device")
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize(("name", "dtype", "call"), COVER, ids=str)
+def test_a_cover_of_losses_dtypes_and_calls(name, dtype, call, backend, monkeypatch):
+    criterion, inputs = make_call(name, dtype, call, backend)
+    for reverse, upstream in ((False, 1.0), (True, 64.0)):
+        monkeypatch.setattr(ptx.settings, "reverse", reverse)
+        assert_matches_reference(criterion, **inputs, upstream=upstream)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_each_call_of_the_cover(call, engine):
+    criterion, inputs = make_call("huber", torch.bfloat16, call, engine)
+    assert_matches_reference(criterion, **inputs)
+
+
+def test_one_plan_with_changing_alignment(engine):
+    y_pred, target = torch.randn(2, 10_000)
+    huber = module("huber", backend=engine)
+    for first, second in [(y_pred, target), (unaligned(y_pred), target), (y_pred, unaligned(target)), (y_pred, target)]:
+        for upstream in torch.tensor([1.0, 2.0]):
+            assert_matches_reference(huber, first, second, upstream=upstream)
+
+
+def spread_out(x, strides):
+    """`x` with these strides, in memory that takes up room only where it is touched."""
+    size = (sum((n - 1) * stride for n, stride in zip(x.shape, strides, strict=True)) + 1) * x.element_size()
+    no_reserve = 0x4000
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve)
+    return torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, strides).copy_(x)
+
+
+@pytest.mark.parametrize("stride", [2**26, 2**29 - 1, 2**30 - 1, 2**30, 2**30 + 1, 2**31 - 8, 2**31, 2**32 + 8, 2**34])
+@pytest.mark.parametrize("shape", [(3,), (3, 1024), (5, 40)], ids=str)
+def test_strides_near_the_limits_of_32_bits(shape, stride, engine, device):
+    if device.type != "cpu":
+        pytest.skip("only host memory can be left unmapped between the rows")
+    y_pred, target = torch.randn(2, *shape)
+    assert_matches_reference(module("huber", backend=engine), y_pred, spread_out(target, (stride, 1)[: len(shape)]))
+
+
+@pytest.mark.parametrize("size", [2**30 + 1, 2**31 + 1, 2**32 - 1])
+def test_sizes_near_the_limits_of_32_bits_reach_the_kernel_intact(size, device):
+    @triton.jit
+    def echo(out, encoded):
+        tl.store(out, decode(encoded[0], 1))
+
+    out = torch.zeros(1, dtype=torch.int64)
+    echo[(1,)](out, (opaque(size),))
+    assert out.item() == size
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -1,9 +1,7 @@
 """The kernels compile for real GPUs, and their sm_90 machine code keeps within its budgets."""
 
-import itertools
 import multiprocessing
 import os
-import random
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -11,13 +9,11 @@ import pytest
 import torch
 import triton
 
-import fusedloss
 from bench import machine_code, offline
-from fusedloss.catalog import FAMILIES
 from fusedloss.kernels import device
 
-from .families import module, names, usual
-from .test_random_calls import FLOATS, LAYOUTS
+from .calls import COVER, LOSSES, make_call
+from .families import module
 
 
 @pytest.fixture(scope="module")
@@ -33,63 +29,41 @@ def binary_sizes(launches, target):
     return [len(offline.compile_launch(launch, target).kernel) for launch in launches]
 
 
-def pairwise(*factors):
-    """Rows in which every two values of different factors meet, chosen greedily."""
-    rows, cover = list(itertools.product(*factors)), []
-    random.Random(0).shuffle(rows)
-    pairs = [set(itertools.combinations(enumerate(row), 2)) for row in rows]
-    missing = set().union(*pairs)
-    while missing:
-        best = max(range(len(rows)), key=lambda i: len(pairs[i] & missing))
-        cover.append(rows[best])
-        missing -= pairs[best]
-    return cover
+def launches(name, dtype, call):
+    criterion, inputs = make_call(name, dtype, call, "triton")
+    inputs["y_pred"].requires_grad_()
+    return offline.launches_of(lambda: criterion(**inputs).sum().backward())
 
 
-def learned(family, shape):
-    values = (torch.nn.Parameter(torch.full(shape, x)) for x in usual(family))
-    return dict(zip(names(family), values, strict=True))
-
-
-OPTIONS = {
-    "mean": lambda f, y, t: module(f, backend="triton")(y, t),
-    "none": lambda f, y, t: module(f, reduction="none", backend="triton")(y, t.requires_grad_(), t > 0),
-    "weights": lambda f, y, t: module(f, backend="triton")(y, t, t > 0, torch.ones(9, requires_grad=True)),
-    "dim": lambda f, y, t: module(f, dim=(0, 2), normalize=torch.tensor(3), backend="triton")(y, t),
-    "parameters": lambda f, y, t: module(f, **learned(f, (1, 3, 1)), backend="triton")(y, t),
-    "worst samples": lambda f, y, t: fusedloss.CVaRLoss(0.5, module(f), backend="triton")(y, t, t > 0),
-    "worst elements": lambda f, y, t: fusedloss.CVaRLoss(0.5, module(f), over="element", backend="triton")(y, t, t > 0),
-}
-COVER = pairwise(FAMILIES, FLOATS, ["dense", "rolled axes", "unaligned", "padded rows"], OPTIONS)
-
-
-def launches(family, dtype, layout, option):
-    y_pred, target = (LAYOUTS[layout](torch.zeros(9, 3, 1000, dtype=dtype)) for _ in range(2))
-    return offline.launches_of(lambda: OPTIONS[option](family, y_pred.requires_grad_(), target).sum().backward())
-
-
-@pytest.mark.parametrize(("family", "dtype", "layout", "option"), COVER, ids=str)
-def test_a_pairwise_cover_compiles_for_sm_90(family, dtype, layout, option, compiler):
-    assert min(compiler(binary_sizes, launches(family, dtype, layout, option), "sm_90")) > 0
-
-
-@pytest.mark.parametrize("target", offline.TARGETS)
-def test_a_sample_compiles_for_each_target(target, compiler):
-    sample = [launch for row in COVER[:7] for launch in launches(*row)]
-    adaptive, x = fusedloss.AdaptiveRobustLoss(shape=(1, 3), backend="triton"), torch.zeros(5000, 3)
-    sample += offline.launches_of(lambda: adaptive(x.clone().requires_grad_(), x).backward())
+@pytest.mark.parametrize("target", [target for target in offline.TARGETS if target != "sm_90"])
+def test_a_sample_compiles_for_other_targets(target, compiler):
+    """For sm_90 the whole cover is compiled and run, in test_layouts.py."""
+    sample = [launch for row in COVER[::17] for launch in launches(*row)]
+    sample += launches("adaptive", torch.float32, "short rows, column parameters")
     huge = torch.zeros(1, 1).expand(3, 2**32 + 1)
     sample += offline.launches_of(lambda: module("huber", dim=1, backend="triton")(huge, huge[:1]))
     assert min(compiler(binary_sizes, sample, target)) > 0
 
 
 @pytest.mark.parametrize("dtype", machine_code.BUDGET, ids=str)
-@pytest.mark.parametrize("name", [*FAMILIES, "adaptive"])
+@pytest.mark.parametrize("name", LOSSES)
 def test_dense_inputs_of_odd_length(name, dtype, compiler):
     cost = compiler(machine_code.dense_cost, name, dtype)
-    assert (cost.load_bits, cost.store_bits, cost.spilled_bytes, cost.divisions) == ((128,), (128,), 0, 0)
-    assert 5 < cost.instructions <= (118 if name == "adaptive" else machine_code.BUDGET[dtype])
+    assert (cost.load_bits, cost.store_bits) == ((128,), (128,))
+    assert (cost.spilled_bytes, cost.divisions, cost.early_arithmetic) == (0, 0, 0)
+    assert 5 < cost.instructions <= machine_code.budget(name, dtype)
     assert cost.special_functions <= 1.2 * 3 * dtype.itemsize
+    assert cost.registers <= 72 or name == "adaptive"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("extra", machine_code.EXTRAS)
+@pytest.mark.parametrize(("name", "shape"), machine_code.SHORT_ROWS, ids=str)
+def test_short_rows(name, shape, extra, dtype, compiler):
+    cost = compiler(machine_code.short_rows_cost, name, dtype, shape, extra)
+    assert (cost.store_bits, cost.spilled_bytes, cost.divisions) == ((128,), 0, 0)
+    assert cost.load_bits == {"row mask": (8, 128), "row weights": (32, 128), "column parameters": (128,)}[extra]
+    assert cost.filled >= 0.9 and cost.registers <= 96
 
 
 def strided_call(layout, dtype):

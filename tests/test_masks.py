@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+import fusedloss
+
 from .families import INF, loss, usual
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -115,3 +117,19 @@ def test_a_learned_denominator_of_0(backend):
     value = loss("mse", y_pred, torch.zeros(2), normalize=count, backend=backend)
     value.backward()
     assert (value.item(), y_pred.grad.tolist(), count.grad.item()) == (0, [0, 0], 0)
+
+
+@pytest.mark.parametrize("width", [64, 300])
+@pytest.mark.parametrize("options", [{}, {"weights": torch.tensor(3.0)}], ids=["plain", "weighted"])
+def test_equal_terms_have_that_mean_whatever_their_count(width, options, backend):
+    mask = torch.arange(width) <= torch.arange(width)[:, None]
+    options = {name: x.to(mask.device) for name, x in options.items()}
+    found = loss("l1", torch.zeros(1, 1), torch.ones(width, width), mask=mask, dim=1, **options, backend=backend)
+    assert found.tolist() == [1] * width
+    assert loss("l1", torch.zeros(2, 41), torch.ones(2, 41), dim=1, backend=backend).tolist() == [1, 1]
+
+
+def test_samples_with_equal_means_tie_whatever_their_lengths(backend):
+    y_pred, mask = torch.zeros(2, 64, requires_grad=True), torch.arange(64) < torch.tensor([[40], [41]])
+    fusedloss.CVaRLoss(0.5, "mae", backend=backend)(y_pred, torch.ones(2, 64), mask).backward()
+    torch.testing.assert_close(y_pred.grad.sum(1), torch.tensor([-0.5, -0.5]))

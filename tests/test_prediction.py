@@ -8,7 +8,9 @@ import torch
 
 from fusedloss.engine import blocked
 from fusedloss.engine.hints import HostHint
+from fusedloss.kernels import device as kernels
 
+from . import ptx
 from .families import module
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -29,6 +31,39 @@ def test_hits_misses_and_recomputation_give_equal_bits(family, dtype, engine):
     gradients += torch.autograd.grad(values[-1], y_pred, upstream)
     assert all(torch.equal(bits(x), bits(gradients[0])) for x in gradients)
     assert all(torch.equal(x, values[0]) for x in values)
+
+
+@pytest.mark.executor
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_the_bits_depend_on_no_order_of_warps_and_no_undefined_lane(dtype, backend, monkeypatch):
+    loss, upstream = module("cauchy", backend=backend), torch.tensor(300.7)
+    y_pred, target = torch.randn(30_001, dtype=dtype, requires_grad=True), torch.randn(30_001, dtype=dtype)
+    results = []
+    for step in range(4):  # A miss, no prediction, and two hits. Each second backward recomputes.
+        monkeypatch.setattr(ptx.settings, "reverse", step % 2 == 1)
+        monkeypatch.setattr(ptx.settings, "poison", [0xFF, 0x00, 0x7F, 0xC1][step])
+        value = loss(y_pred, target)
+        results += [(value, *torch.autograd.grad(value, y_pred, upstream, retain_graph=True)) for _ in range(2)]
+    torch.testing.assert_close(results, results[:1] * 8, rtol=0, atol=0)
+    assert loss._hint.on(y_pred.device).tolist() == [upstream.item(), upstream.item(), 4, 2]
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize("upstreams", [(3.0, 1.0, 3.0), (1.0, 1.0, 2.0)], ids=str)
+def test_a_replayed_backward_trusts_no_earlier_gradient(upstreams, backend, monkeypatch):
+    """A captured graph repeats its launches with the same pointers, and later ones may work on a gradient in place."""
+    y_pred, upstream = torch.ones(10_000, requires_grad=True), torch.tensor(upstreams[0])
+    value = module("mse", reduction="sum", backend=backend)(y_pred, torch.zeros(10_000))
+    launch, captured = kernels.launch, []
+    monkeypatch.setattr(kernels, "launch", lambda *arguments: captured.append(arguments))
+    (gradient,) = torch.autograd.grad(value, y_pred, upstream)
+    for number in upstreams:
+        upstream.fill_(number)
+        for arguments in captured:
+            launch(*arguments)
+        assert (gradient == 2 * number).all()
+        gradient.zero_()
 
 
 def test_each_call_keeps_its_own_prediction(engine):

@@ -7,9 +7,7 @@ import fusedloss
 from bench import traffic
 from bench.suite.workloads import WORKLOADS
 
-from .conftest import DEVICE
-
-pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="counts in the interpreter")
+pytestmark = pytest.mark.interpreted
 
 N = 2**14
 # Predictions, partial sums and other scalars: a few numbers for each of 16 programs.

@@ -18,6 +18,7 @@ from ..kernels.job import (
     LOSS,
     MASK,
     PARAMETERS,
+    WEIGHTS,
     Job,
     Operands,
     Shape,
@@ -38,8 +39,15 @@ def is_one_block(shape: Shape, dtype: torch.dtype) -> bool:
 class Sweep:
     """A job, for CPU operands with given strides."""
 
-    def __init__(self, family: Family, job: Job, operands: Operands) -> None:
-        self.job, self.terms = job, Terms(family, job)
+    def __init__(self, family: Family, job: Job, operands: Operands, careful: bool = False) -> None:
+        """A `careful` sweep divides each term of its loss before it adds them, and does both in float64."""
+        self.job, self.terms = job, Terms(family, job, careful)
+        weighted = job.extents[WEIGHTS] is not None
+        sums_loss = job.outputs[0].quantity == LOSS and job.outputs[0].summed
+        # Sums of float32 terms are safe, but not their products with weights.
+        self.checks_range = sums_loss and not careful and (weighted or job.dtype == torch.float64)
+        terms = math.prod(job.shape) // math.prod(job.outputs[0].extent)
+        self.least_sum = terms * torch.finfo(job.dtype).tiny if weighted else 0.0
         self.order = memory_order(job, operands)
         self.is_whole = is_one_block(job.shape, job.dtype) and not job.sparse
         tensors = [(slot, extent) for slot, extent in enumerate(job.extents) if extent is not None and slot != CUT]
@@ -47,7 +55,9 @@ class Sweep:
         self.single = [slot for slot, extent in tensors if DENOMINATOR <= slot < ITEMS and math.prod(extent) == 1]
         self.tensors = [(slot, extent) for slot, extent in tensors if slot not in self.single]
         self.reshaped = [(slot, extent) for slot, extent in self.tensors if operands[slot].shape != extent]
-        self.converted = [slot for slot, _ in self.tensors if slot != MASK and operands[slot].dtype != job.dtype]
+        # A sum of weights may lie beyond float32's range.
+        self.as_given = (MASK, DENOMINATOR) if job.counts_weights else (MASK,)
+        self.converted = [s for s, _ in self.tensors if s not in self.as_given and operands[s].dtype != job.dtype]
         self.layouts = [(o.shape, output_strides(job, operands, o), o.dtype) for o in job.outputs]
         self.every = range(len(job.outputs))
         self.summed = [i for i in self.every if job.outputs[i].summed]
@@ -106,12 +116,31 @@ class Sweep:
         finally:
             thread.in_block = False
         if wanted is not self.elementwise:
-            self._finish(results, values[DENOMINATOR] if self.count is None else results[self.count])
+            denominator = values[DENOMINATOR] if self.count is None else results[self.count]
+            lost = self.checks_range and self._left_range(results[0], denominator)
+            self._finish(results, denominator)
+            if lost:
+                results[0] = self._careful_loss(operands, 1.0 if denominator is None else denominator)
         return results
+
+    def _left_range(self, sums: Tensor | float, denominator: Tensor | float | None) -> bool:
+        """Whether a sum of the loss may have overflowed, or lost digits to underflow."""
+        if not isinstance(sums, Tensor):
+            return not self.least_sum <= abs(sums) < math.inf and denominator != 0
+        if not math.isfinite(sums.sum().item()):
+            return True
+        return self.least_sum > 0 and bool(((sums.abs() < self.least_sum) & (denominator != 0)).any())
+
+    def _careful_loss(self, operands: Operands, denominator: Tensor | float) -> Tensor:
+        job, values, extents = self.job, list(operands), list(self.job.extents)
+        values[DENOMINATOR] = denominator
+        extents[DENOMINATOR] = tuple(denominator.shape) if isinstance(denominator, Tensor) else None
+        job = job._replace(extents=tuple(extents), outputs=job.outputs[:1])
+        return Sweep(self.terms.family, job, values, careful=True)(values)[0]
 
     def _number(self, slot: int, tensor: Tensor) -> Any:
         """A single value as a float. An invalid parameter stays a tensor, to be screened like any other."""
-        if tensor.dtype != self.job.dtype:
+        if tensor.dtype != self.job.dtype and slot not in self.as_given:
             tensor = tensor.to(self.job.dtype)
         number = tensor.item()
         if slot in PARAMETERS:
@@ -164,19 +193,26 @@ class Sweep:
         sums = sum_to(terms, self.job.outputs[i].extent)
         return sums if math.isfinite(sums.sum().item()) else sum_to(terms.double(), self.job.outputs[i].extent)
 
+    def _mean(self, sums: Any, denominator: Tensor | float) -> Any:
+        if self.terms.careful:
+            # It has divided already, perhaps by 0.
+            return torch.where(denominator == 0, 0, sums) if isinstance(denominator, Tensor) else sums
+        if self.job.divisor != 1:
+            sums = sums / self.job.divisor
+        if isinstance(denominator, Tensor):
+            return reference.divide(sums, denominator)
+        return sums / denominator if denominator else torch.zeros_like(sums) if isinstance(sums, Tensor) else 0.0
+
     def _finish(self, results: list[Any], denominator: Any) -> None:
         """Divide the loss by its denominator, and give each sum its shape and dtype."""
         for i in self.summed:
             result, (shape, _, dtype) = results[i], self.layouts[i]
             if denominator is not None and self.terms.quantities[i] == LOSS:
-                if isinstance(denominator, Tensor):
-                    result = reference.divide(result, denominator)
-                else:
-                    result = (
-                        result / denominator if denominator else 0.0 if self.is_total[i] else torch.zeros_like(result)
-                    )
+                result = self._mean(result, denominator)
             if not self.is_total[i]:
-                results[i] = blocks.allocate(*self.layouts[i]).copy_(result.view(shape))
+                results[i] = blocks.allocate(*self.layouts[i]).copy_(
+                    result.expand(self.job.outputs[i].extent).view(shape)
+                )
             elif not shape and abs(result) <= torch.finfo(dtype).max:
                 results[i] = torch.scalar_tensor(result, dtype=dtype, device="cpu")
             else:

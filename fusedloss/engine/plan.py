@@ -72,8 +72,10 @@ class Plan:
         summed = problem.axes is not None
         loss = Output(LOSS, problem.result_shape, result_extent, problem.result_dtype, summed)
         results = [loss]
+        weighs = problem.normalize == "weights"
+        count_dtype = torch.float64 if weighs else problem.dtype
         if self.counts:
-            results.append(loss._replace(quantity=COUNT))
+            results.append(loss._replace(quantity=COUNT, dtype=count_dtype))
         elif ranks and inputs[MASK] is not None:
             results.append(Output(COUNT, (), ones, torch.float64, True))
 
@@ -89,11 +91,14 @@ class Plan:
         self.count = None
         # A CPU problem of one block has its count in hand before its gradients.
         whole = engine is blocked.Sweep and blocked.is_one_block(problem.shape, problem.dtype)
-        if self.counts and (self.early or self.predicted) and not whole:
-            self.count = self._count_step(extents)
-            extents[DENOMINATOR] = ones
+        # No dtype is wide enough for any product of float64 weights and losses, so those weights are scaled first.
+        scales = weighs and problem.dtype == torch.float64
+        self._divisor = 2.0 ** problem.slice_size.bit_length() if scales else 1.0
+        if scales or (self.counts and (self.early or self.predicted) and not whole):
+            self.count = self._count_step(extents, results.pop())
+            extents[DENOMINATOR], self.counts = result_extent, False
         results += [self._gradient(slot, extents)._replace(dtype=problem.dtype) for slot in self.early]
-        self.value = self._step(extents, results, ranked=ranks and not summed and inputs[MASK] is not None)
+        self._value = self._step(extents, results, ranked=ranks and not summed and inputs[MASK] is not None)
         predicted = [self._gradient(slot, extents) for slot in self.predicted]
         self.fused = self._step(extents, results + predicted, predicts=True) if predicted else None
 
@@ -136,6 +141,7 @@ class Plan:
             problem.dtype,
             tuple(extents),
             tuple(outputs),
+            divisor=self._divisor,
             counts_weights=problem.normalize == "weights",
             rough=halves and all(output.summed or output.dtype.itemsize == 2 for output in outputs),
             **options,
@@ -146,14 +152,19 @@ class Plan:
         gradients = [self._gradient(slot, extents) for slot in slots]
         return self._step(extents, gradients, sparse=self.problem.ranked and self.problem.axes is not None)
 
-    def _count_step(self, extents: list[Any]) -> Step:
+    def _count_step(self, extents: list[Any], count: Output) -> Step:
         """The denominator, from the mask and weights alone and at their own size."""
         self._counted = (MASK, WEIGHTS) if self.problem.normalize == "weights" else (MASK,)
         kept = [extent if slot in self._counted else None for slot, extent in enumerate(extents)]
-        shape = tuple(map(max, zip(*(extent for extent in kept if extent is not None), strict=True)))
-        self._fraction = math.prod(shape) / math.prod(self.problem.shape)
-        total = Output(LOSS, (), (1,) * len(shape), self.problem.dtype, True)
+        shape = tuple(map(max, zip(count.extent, *(extent for extent in kept if extent is not None), strict=True)))
+        self._fraction = math.prod(shape) / math.prod(self.problem.shape) * self._divisor
+        total = count._replace(quantity=LOSS)
         return Step(self.engine, UNIT, Job(UNIT.name, (), shape, self.problem.dtype, tuple(kept), (total,)))
+
+    def value(self, operands: list[Any]) -> list[Tensor]:
+        if self.count is not None and operands[DENOMINATOR] is None:
+            operands[DENOMINATOR] = self.denominator(operands)
+        return self._value(operands)
 
     def denominator(self, operands: Operands) -> Tensor:
         assert self.count is not None

@@ -45,8 +45,8 @@ def _dense(x: Tensor) -> Tensor:
 class Terms:
     """Evaluates a job's outputs on a block, whose operands are in the arithmetic dtype or are numbers."""
 
-    def __init__(self, family: Family, job: Job) -> None:
-        self.family, self.job = family, job
+    def __init__(self, family: Family, job: Job, careful: bool) -> None:
+        self.family, self.job, self.careful = family, job, careful
         self.bits = _BITS[job.dtype]
         self.quantities = [output.quantity for output in job.outputs]
         self.parameters = slice(PARAMETERS.start, PARAMETERS.start + len(job.domains))
@@ -57,7 +57,9 @@ class Terms:
         self.counts_first = COUNT in self.quantities and job.extents[DENOMINATOR] is None and self.differentiates
         bare = job.extents[PRED] == job.extents[TARGET] and not any(job.extents[i] is not None for i in (MASK, WEIGHTS))
         simple = all(o.quantity == LOSS or (o.quantity == PRED and o.dtype == job.dtype) for o in job.outputs)
-        self.operator = OPERATORS.get(job.formula) if bare and simple and job.extents[ITEMS] is None else None
+        self.operator = (
+            OPERATORS.get(job.formula) if bare and simple and job.extents[ITEMS] is None and not careful else None
+        )
 
     def __call__(self, block: list[Any], wanted: Sequence[int], predicted: float, outs: list[Any]) -> list[Any]:
         """Write each wanted output to its entry of `outs`, or else put a tensor of the block's shape there."""
@@ -89,7 +91,7 @@ class Terms:
         if mask is not None:
             weight = unmasked.to(job.dtype) if weights is None else _gate(weights, unmasked)
         if r is None:
-            outs[0] = _dense(weight)
+            outs[0] = self._over(weight, denominator) if self.careful else _dense(weight)
             return outs
         if y_pred is not None:
             r = r - y_pred
@@ -102,17 +104,16 @@ class Terms:
             if self.counts_first:
                 denominator = total(count)
 
-        portion = weight
-        if weights is not None and WEIGHTS not in self.quantities and self.differentiates and _may_be_tiny(denominator):
-            # With tiny weights, upstream / denominator can overflow where weight / denominator cannot.
-            portion = weight / denominator
-        factor, live = self._factor(block, r, denominator, portion is weight)
+        # With tiny or huge weights, upstream / denominator can leave the range where weight / denominator cannot.
+        extreme = weights is not None and self.differentiates and _is_extreme(denominator, job.divisor)
+        portion = self._over(weight, denominator).to(job.dtype) if extreme else weight
+        factor, live = self._factor(block, r, denominator, not extreme and self.differentiates)
         kept = unmasked if weights is None else self._flags(weight)
         if live is not None:
             kept = live if kept is None else kept * live
         if WEIGHTS in self.quantities:
             live = unmasked if live is None else live if unmasked is None else live * unmasked
-            return self._of_weights(block, r, parameters, factor, live, kept, outs)
+            return self._of_weights(block, r, parameters, factor, live, kept, denominator if extreme else None, outs)
         # A dropped element is evaluated at 0, where every formula is finite, and then multiplied by 0.
         if kept is not None and self.family is not UNIT:
             r = _gate(r, kept)
@@ -122,7 +123,10 @@ class Terms:
             quantity = self.quantities[i]
             if quantity == LOSS:
                 term, gain = curve[0](), weight
-                if job.ranked:
+                if self.careful:
+                    gain = self._over(as_tensor(r, 1.0) if weight is None else weight, denominator)
+                    term = term.double()
+                elif job.ranked:
                     # 1 - 1/mask is 0 or -inf.
                     term, gain = term * weight + (1 - unmasked.to(job.dtype).reciprocal()), None
             elif quantity == COUNT:
@@ -143,6 +147,10 @@ class Terms:
                 outs[i] = term if outs[i] is None else outs[i].copy_(term)
         return outs
 
+    def _over(self, x: Tensor, denominator: Tensor | float) -> Tensor:
+        """`x` over a denominator of any size, in float64."""
+        return x.double() / denominator / self.job.divisor
+
     def _factor(self, block: list[Any], r: Tensor, denominator: Any, divides: bool) -> tuple[Any, Any]:
         """What multiplies every gradient, and flags for the elements that have one, or None for all."""
         factor = 1.0 if block[UPSTREAM] is None else block[UPSTREAM]
@@ -150,8 +158,10 @@ class Terms:
         if isinstance(denominator, Tensor) or denominator == 0:
             denominator = as_tensor(r, denominator)
             live = self._flags(denominator)
-        if denominator is not None and divides:
-            factor = _in_range(r, factor / denominator)
+            if divides:
+                factor = factor / (denominator * self.job.divisor).to(r.dtype)
+        elif denominator is not None and divides:
+            factor = _in_range(r, factor / (denominator * self.job.divisor))
         if block[ITEMS] is None:
             return factor, live
         threshold, above, at = block[CUT]
@@ -162,16 +172,27 @@ class Terms:
         return share * factor, self._flags(share) if live is None else self._flags(share) * live
 
     def _of_weights(
-        self, block: list[Any], r: Tensor, parameters: list[Any], factor: Any, live: Any, kept: Tensor, outs: list[Any]
+        self,
+        block: list[Any],
+        r: Tensor,
+        parameters: list[Any],
+        factor: Any,
+        live: Any,
+        kept: Tensor,
+        denominator: Any,
+        outs: list[Any],
     ) -> list[Any]:
         rho = self.family.formula(r, *parameters)[0]()
         counted = (kept != 0) | (rho.isfinite() if live is None else rho.isfinite() & (live != 0))
-        term = torch.where(counted, (rho if block[CENTER] is None else rho - block[CENTER]) * factor, 0)
+        excess = rho if block[CENTER] is None else rho - block[CENTER]
+        term = torch.where(counted, (excess if denominator is None else self._over(excess, denominator)) * factor, 0)
         return [term if outs[0] is None else outs[0].copy_(term)]
 
 
-def _may_be_tiny(denominator: Any) -> bool:
-    return denominator is not None and (isinstance(denominator, Tensor) or abs(denominator) < 1e-10)
+def _is_extreme(denominator: Tensor | float | None, divisor: float) -> bool:
+    if isinstance(denominator, Tensor):
+        return any(_is_extreme(x.item(), divisor) for x in (denominator.abs() + (denominator == 0)).aminmax())
+    return bool(denominator) and not 1e-10 < abs(denominator * divisor) < 1e15
 
 
 def _in_range(like: Tensor, x: Any) -> Any:

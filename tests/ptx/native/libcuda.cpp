@@ -41,7 +41,7 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
     return give(value, attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0);
 }
 
-CUresult cuGetErrorString(CUresult, const char** text) { return give(text, (uintptr_t)"ptxrun refused the launch"); }
+CUresult cuGetErrorString(CUresult, const char** text) { return give(text, (uintptr_t)"the executor refused the launch"); }
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute, CUdeviceptr pointer) {
     return give((CUdeviceptr*)value, pointer);
 }
