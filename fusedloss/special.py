@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from . import ufuncs
-from .engine import checks, dispatch, families
+from .engine import checks, dispatch, families, sharded
 from .engine.families import Family
 from .engine.problem import beside
 
@@ -146,6 +146,8 @@ def _on_tensors(family: Family, delta: Tensor | float, r: Tensor) -> Tensor:
     except RuntimeError:
         raise ValueError(f"delta and r must broadcast, got shapes {list(delta.shape)} and {list(r.shape)}") from None
     delta, r = (x[(None,) * (len(shape) - x.dim())] for x in (delta.to(dtype), r))
+    if sharded.among([r]) and not sharded.among([delta]):
+        delta = sharded.replicated(delta, [r])
     # A y_pred of zeros gives the loss the axes that only delta has.
     inputs = [r.new_zeros(()).expand(delta.shape), r, ~(delta <= 0), None, "weights", delta.clamp(min=low)]
     return dispatch.loss(family, inputs, "none", None, "auto", None).masked_fill(delta < 0, math.inf)

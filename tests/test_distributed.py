@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -73,7 +74,25 @@ def check_range(rank, backend):
     assert (weights.grad * 1e-20).tolist() == pytest.approx([0, 0 if rank == 1 else -6], abs=1e-5)
 
 
+def check_held_groups(rank):
+    inputs = torch.full((2,), float(rank)), torch.zeros(2)
+    subgroup = dist.new_group([0, 1, 2])
+    default, other = (fusedloss.WeightedL1Loss(group=group) for group in (dist.group.WORLD, subgroup))
+    assert pickle.loads(pickle.dumps(default))(*inputs) == 1 and copy.deepcopy(other).group is subgroup
+    loaded = pickle.loads(pickle.dumps(other))
+    dist.destroy_process_group(subgroup)
+    del subgroup
+    for loss in (loaded, other):
+        with pytest.raises(ValueError, match="set its .group to a live process group"):
+            loss(*inputs)
+        assert "group=<gone>" in repr(loss)
+        loss.load_state_dict(default.state_dict())
+        loss.group = None
+        assert loss(*inputs) == rank
+
+
 def check_rank(rank):
+    check_held_groups(rank)
     group = dist.group.WORLD
     for name, build in LOSSES.items():
         # Ranks on different backends must still agree on what they exchange.
@@ -127,12 +146,13 @@ import torch.distributed as dist
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 world = weakref.ref(dist.group.WORLD)
-y_pred, values = torch.randn(40_000, 2, requires_grad=True), []
+y_pred, values, modules = torch.randn(40_000, 2, requires_grad=True), [], []
 inputs = y_pred, torch.zeros(1, 1), y_pred > -1, torch.rand(40_000)
 for backend in ("auto", "torch"):
     for grouped in (False, True):
         for build in (fusedloss.BarronLoss, fusedloss.AdaptiveRobustLoss, fusedloss.CVaRLoss):
-            values.append(build(group=world() if grouped else None, backend=backend)(*inputs))
+            modules.append(build(group=world() if grouped else None, backend=backend))
+            values.append(modules[-1](*inputs))
         values.append(fusedloss.functional.cvar(y_pred, 0.1, group=world() if grouped else None, backend=backend))
 values += [fusedloss.nn.HuberLoss()(y_pred, y_pred * 0), fusedloss.special.huber(y_pred.abs(), y_pred).sum()]
 sum(values).backward(retain_graph=True)

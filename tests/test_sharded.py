@@ -114,9 +114,14 @@ def check_the_rest(meshes, draw):
             lambda y, t, w: fusedloss.nn.functional.mse_loss(y, t, weight=w), [y_pred, target, weight], meshes, draw
         )
         assert_same(lambda r: fusedloss.special.huber(0.5, r), [y_pred], meshes, draw)
+        assert_same(lambda r: fusedloss.special.pseudo_huber(0.0, r), [y_pred], meshes, draw)
+        for _ in range(3):
+            delta = torch.tensor([0.5, 0, -1], dtype=torch.float64)
+            assert_same(lambda r, delta: fusedloss.special.huber(delta, r), [y_pred, delta], meshes, draw)
+            assert_same(fusedloss.special.pseudo_huber, [weight, y_pred[0]], meshes, draw)
 
         def adaptive(*tensors):
-            latents = {"latent_alpha": gathered(tensors[4]), "latent_scale": gathered(tensors[5])}
+            latents = {"latent_alpha": tensors[4], "latent_scale": tensors[5]}
             return torch.func.functional_call(fusedloss.AdaptiveRobustLoss(shape=(1, 2, 1)), latents, tensors[:4])
 
         assert_same(adaptive, [*batch(draw), *torch.randn(2, 1, 2, 1, dtype=torch.float64)], meshes, draw)

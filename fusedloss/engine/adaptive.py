@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from ..kernels import tables
-from . import autograd, dispatch, probes
+from . import autograd, dispatch, probes, sharded
 from .elementary import widest
 
 # The largest float32 that is at most 2 - 1e-6. At 2 itself ∂ρ/∂α is infinite.
@@ -88,6 +88,7 @@ class _KernelTransform(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @probes.never_compiled
     def backward(ctx: _Context, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         from ..kernels.adaptive import transform
 
@@ -114,4 +115,4 @@ def transform(
     plain = probes.is_eager() and probes.is_plain(latent_alpha) and probes.is_plain(latent_scale)
     if plain and not latent_alpha.is_meta and dispatch.uses_kernels(backend, latent_alpha.device):
         return _KernelTransform.apply(latent_alpha.contiguous(), latent_scale.contiguous(), limits, dtype)
-    return _torch_transform(latent_alpha, latent_scale, limits, dtype)
+    return _torch_transform(sharded.whole(latent_alpha), sharded.whole(latent_scale), limits, dtype)

@@ -14,6 +14,7 @@ from ..engine.families import Family, Parameter
 from ..engine.hints import Hint
 from ..engine.problem import beside
 from ..engine.types import Dim, Group, Normalize, Value
+from .group import GroupReference
 from .state import State, overwrite
 
 Check = Callable[[object], object]
@@ -48,8 +49,8 @@ class Loss(nn.Module):
     # Those of them that a subclass or an assignment has replaced.
     replaced: tuple[str, ...] = ()
     reduction: str
-    group: Group
     backend: str
+    _group: GroupReference | None = None
     # The values for `reset_parameters`. Shallow copies share the dict, so it is replaced and never edited.
     _starts: dict[str, Tensor] = {}
     __call__: Callable[..., Tensor]
@@ -58,6 +59,27 @@ class Loss(nn.Module):
         super().__init_subclass__()
         # This package defines each description once for a class, so a second definition is an override.
         cls.replaced = tuple(name for name in cls.descriptions if sum(name in vars(c) for c in cls.__mro__) > 1)
+
+    @property
+    def group(self) -> Group:
+        """The process group whose batches are joined, or None."""
+        if self._group is None:
+            return None
+        group = self._group.get()
+        if group is None:
+            raise ValueError(
+                "this loss's group has been destroyed, or did not come with it out of a pickle; "
+                "set its .group to a live process group, or to None for a loss of this process alone"
+            )
+        return group
+
+    @group.setter
+    def group(self, group: Group) -> None:
+        self._group = None if group is None else GroupReference(group)
+
+    def _settings(self) -> dict[str, object]:
+        """The checked attributes. Unlike a call, showing or loading them needs no live group."""
+        return {name: self._group if name == "group" else getattr(self, name) for name in self.attribute_checks}
 
     def _ignored(self, names: tuple[str, ...], by: str) -> TypeError:
         return TypeError(
@@ -138,8 +160,8 @@ class Loss(nn.Module):
 
     def _prepare_to_load(self, state: State, prefix: str) -> None:
         """Fit the module and torch's copy of the state to each other, or refuse the state with a ValueError."""
-        for name in self.attribute_checks:
-            stored, own = state.get(prefix + name), getattr(self, name)
+        for name, own in self._settings().items():
+            stored = state.get(prefix + name)
             if isinstance(stored, Tensor) and not isinstance(own, Tensor):
                 # A parameter that was stored as a tensor loads into a module that was built with a number.
                 setattr(self, name, stored.detach().clone())
@@ -159,8 +181,6 @@ class Loss(nn.Module):
         return self._copy if self.group is not None or is_parametrized(self) else None
 
     def _copy(self, memo: dict[int, object]) -> Self:
-        # A process group cannot be copied, so copies share it.
-        memo[id(self.group)] = self.group
         clone = memo[id(self)] = type(self).__new__(type(self))
         # The state leaves out what `compile()` made, which is bound to the original. A parametrized class refuses to
         # give its state, so that it cannot be pickled.
@@ -171,8 +191,7 @@ class Loss(nn.Module):
     def extra_repr(self) -> str:
         defaults = {"dim": None, "normalize": "weights", "group": None, "backend": "auto"}
         shown = []
-        for name in reversed(self.attribute_checks):
-            value = getattr(self, name)
+        for name, value in reversed(self._settings().items()):
             if isinstance(value, Tensor):
                 shown.append(f"{name}=tensor of shape {list(value.shape)}")
             elif not isinstance(value, nn.Module) and (name not in defaults or value != defaults[name]):
