@@ -18,7 +18,7 @@ Every selection is ``select_*(items, count, tail) -> (value, cut)``.
 from .across import select_across
 from .cpu import select_cpu
 from .cuda import library_problem, select_cuda
-from .dispatch import select, select_traced
+from .dispatch import select
 from .reference import select_torch
 from .tail import Tail
 
@@ -30,5 +30,4 @@ __all__ = [
     "select_cpu",
     "select_cuda",
     "select_torch",
-    "select_traced",
 ]

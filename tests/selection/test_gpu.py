@@ -5,8 +5,7 @@ import math
 import pytest
 import torch
 
-from fusedloss.selection import Tail, library_problem, select, select_cuda, select_torch, select_traced
-from fusedloss.selection.dispatch import select_operator
+from fusedloss.selection import Tail, library_problem, select, select_cuda, select_torch
 
 from .data import (
     BRACKET_MIN,
@@ -24,6 +23,7 @@ from .data import (
     misaligned,
     misleading_items,
 )
+from .test_traced import select_operator, select_traced
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -138,5 +138,5 @@ def test_items_on_a_device_that_is_not_current(length):
 
 def test_the_operator_passes_opcheck_and_compiles():
     items = make_items("random", 100_000).to(DEVICE)
-    torch.library.opcheck(select_operator, (items, None, 0.1, 0, False, True))
+    torch.library.opcheck(select_operator, (items, None, 0.1, 0, False, True, False))
     Sorted(items).check(torch.compile(select_traced, fullgraph=True)(items, None, WORST_HALF), WORST_HALF)

@@ -3,10 +3,16 @@
 import pytest
 import torch
 
-from fusedloss.selection import select_torch, select_traced
-from fusedloss.selection.dispatch import select_operator
+from fusedloss.engine import ranking
+from fusedloss.selection import select_torch
 
 from .data import TAILS, WORST_5_PERCENT, Sorted, make_items, mask_items
+
+select_operator = torch.ops.fusedloss.select_and_copy.default
+
+
+def select_traced(items, count, tail):
+    return ranking.rank(items, count, tail, sorts=False)[1:]
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +43,8 @@ def test_a_compiled_graph_reaches_the_cuda_library(standin):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_the_operator_passes_opcheck(dtype):
     items, count, _ = mask_items(make_items("random", 100, dtype), 0.7)
-    torch.library.opcheck(select_operator, (items, count, 0.1, 0, True, True))
-    torch.library.opcheck(select_operator, (items, None, None, 3, False, False))
+    torch.library.opcheck(select_operator, (items, count, 0.1, 0, True, True, False))
+    torch.library.opcheck(select_operator, (items, None, None, 3, False, False, True))
 
 
 def test_a_graph_exported_on_the_cpu_takes_any_length_and_needs_only_torch():
