@@ -116,6 +116,9 @@ def check_rank(rank):
     mse = fusedloss.WeightedMSELoss(group=group)
     mse(y_pred, torch.zeros(2), weights=weights).backward()
     assert (y_pred.grad.tolist(), weights.grad.tolist()) == ([4, 0], [0, 0])
+    column = torch.ones(2, 1, requires_grad=True)
+    mse(torch.tensor([1.0, 3.0]), torch.zeros(2), weights=column).backward()
+    assert column.grad.flatten().tolist() == pytest.approx([-2, 2])
     assert mse(y_pred, torch.zeros(2), torch.zeros(2)) == 0
     assert mse(torch.full((1000,), 1e18), torch.zeros(1)).item() == pytest.approx(1e36)
     assert torch.compile(mse, backend="eager")(torch.full((2,), float(rank)), torch.zeros(2)) == pytest.approx(5 / 3)

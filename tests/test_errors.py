@@ -192,6 +192,7 @@ def test_other_errors(call, message):
         call()
 
 
+@pytest.mark.interpreted
 def test_the_triton_backend_never_falls_back(monkeypatch, small_tiles):
     monkeypatch.setattr(device, "INTERPRETED", False)
     for call in (

@@ -52,7 +52,7 @@ def _local_denominator(family: Family, inputs: list[Any], normalize: str, backen
             family, detached([*inputs[:MASK], None, None, *inputs[DENOMINATOR:]]), "none", None, backend, None
         )
         alive = dispatch.loss(UNIT, [*counted[:WEIGHTS], None, "weights"], "none", None, backend, None) != 0
-        weighted = weights.reshape(weights.shape + (1,) * (rho.dim() - weights.dim())) != 0
+        weighted = weights.reshape((weights.shape + (1,) * rho.dim())[: rho.dim()]) != 0
         counted[MASK] = alive & (weighted | rho.isfinite())
     return dispatch.loss(UNIT, counted, "sum", None, backend, None)
 
