@@ -128,7 +128,7 @@ def test_the_bounds_hold_under_inductor(dtype):
     rows, inputs = {}, {}
     for name in CURVES:
         point = usual(textbook(name))
-        grid = [(r, *point) for r in residuals(textbook(name), point, dtype).tolist()]
+        grid = [(r, *point) for r in residuals(textbook(name), point, torch.float32).tolist()]
         edges = [(r, *point) for r in (INF, -INF, math.nan, 0.0)]
         table = torch.tensor(edges + grid + draw(name, dtype, 61, 0), dtype=dtype)
         rows[name], inputs[name] = table[4:].tolist(), (len(grid), *table.T.contiguous())

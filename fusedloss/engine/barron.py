@@ -45,6 +45,7 @@ from .elementary import (
     known_never,
     largest,
     log1p_square,
+    magnitude,
     multiply_add,
     polynomial,
     row,
@@ -57,9 +58,9 @@ def barron_curve(r: Tensor, alpha: Value, scale: Value, wide: bool) -> Curve:
     """ρ and its slopes by r, α and the scale."""
     alpha = at_least(at_most(alpha, 1e30), -1e30)
     a, quadratic = alpha / 2, alpha == 2
-    b = select(r, quadratic, 1.0, abs(alpha - 2))
-    stretched = wide and not known_never(abs(a) > 1)
-    stretch = select(r, abs(a) > 1, abs(a), 1.0) if stretched else 1.0
+    b = select(r, quadratic, 1.0, magnitude(alpha - 2))
+    stretched = wide and not known_never(magnitude(a) > 1)
+    stretch = select(r, magnitude(a) > 1, magnitude(a), 1.0) if stretched else 1.0
     # The exponents in E and in ψ, over the gap.
     rate, psi_rate = select(r, quadratic, 0.0, a / stretch), select(r, quadratic, 0.0, (a - 0.5) / stretch)
 
@@ -132,10 +133,10 @@ def _alpha_slope(a: Value, stretch: Value, height: Value, gap: Tensor, root_e: T
     """∂ρ/∂α, as line · E + rest. Each form sees its argument clamped, so that it stays finite where it is not used."""
     # No finite residual has so large an L, and the caller replaces the result at an infinite one.
     log = (gap / stretch).clamp(max=1e4)
-    steep = wide and abs(a) > 1
+    steep = wide and magnitude(a) > 1
     if known_never(steep):
         line, rest = _gentle_slope(a, log)
-    elif steep is True:
+    elif not isinstance(steep, Tensor):
         line, rest = _steep_slope(a, log)
     else:
         gentle = _gentle_slope(select(gap, steep, 0.5, a), log)
@@ -171,7 +172,7 @@ def _gentle_slope(a: Value, log: Tensor) -> tuple[Tensor, Tensor]:
 def _steep_slope(a: Value, log: Tensor) -> tuple[Tensor, Tensor]:
     small = log * log * polynomial(log.clamp(max=1), row(tables.EXP_TAIL, log))
     tail = blend(indicator(torch.lt, log, 1), small, (log * -LOG2E).exp2() + (log - 1))
-    line = (tail - (log - tail) / a) * (abs(a - 1) / a / 2)
+    line = (tail - (log - tail) / a) * (magnitude(a - 1) / a / 2)
     # rise = half · (half + 2), which takes its small factor before it can overflow.
     half = expm1(log * ((a - 1) / 2))
-    return line, half / a * ((half + 2) / abs(a) / 2)
+    return line, half / a * ((half + 2) / magnitude(a) / 2)

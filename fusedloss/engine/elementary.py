@@ -46,6 +46,10 @@ def at_least(x: Any, bound: float) -> Any:
     return x.clamp(min=bound) if isinstance(x, Tensor) else max(x, bound)
 
 
+def magnitude(x: Value) -> Value:
+    return x.abs() if isinstance(x, Tensor) else abs(x)
+
+
 def clip(x: Tensor, bound: Value) -> Tensor:
     """`x` within ±bound, with a slope of 1 at the bound itself."""
     if not in_block():
