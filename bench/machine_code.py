@@ -104,23 +104,21 @@ def budget(name: str, dtype: torch.dtype) -> int:
     return (ADAPTIVE_BUDGET if name == "adaptive" else BUDGET)[dtype]
 
 
-def _module(name: str, **parameters: Tensor) -> Callable[..., Tensor]:
-    build: Callable[..., Callable[..., Tensor]]
-    build = fusedloss.AdaptiveRobustLoss if name == "adaptive" else FAMILIES[name].module
-    return build(**parameters, backend="triton")
+_MODULES: dict[str, Callable[..., Callable[..., Tensor]]] = {name: entry.module for name, entry in FAMILIES.items()}
+_MODULES["adaptive"] = fusedloss.AdaptiveRobustLoss
 
 
 def dense_cost(name: str, dtype: torch.dtype) -> Cost:
     """For the mean and gradient of a family, or of "adaptive", over a dense vector of odd length."""
     y_pred, target = torch.zeros(2, 2**16 + 16, dtype=dtype)[:, : 2**16 + 1]
-    return cost(main_launch(_module(name), y_pred, target))
+    return cost(main_launch(_MODULES[name](backend="triton"), y_pred, target))
 
 
 def short_rows_cost(name: str, dtype: torch.dtype, shape: tuple[int, ...], extra: str) -> Cost:
     """The same for dense short rows, with one of EXTRAS."""
     rows, columns = torch.ones(shape[:-1]), torch.full((1,) * (len(shape) - 1) + shape[-1:], 0.5)
     parameters = FAMILIES[name].module.family.parameters if extra == "column parameters" else ()
-    loss = _module(name, **{parameter.name: columns for parameter in parameters})
+    loss = _MODULES[name](**{parameter.name: columns for parameter in parameters}, backend="triton")
     options = {"row mask": {"mask": rows > 0}, "row weights": {"weights": rows}}.get(extra, {})
     with mock.patch.object(launcher, "lay_out", side_effect=geometry.lay_out) as spy:
         dispatch.forget()

@@ -14,6 +14,7 @@ from .job import (
     DENOMINATOR,
     LOSS,
     MASK,
+    PARAMETERS,
     SLOTS,
     TARGET,
     UPSTREAM,
@@ -85,10 +86,11 @@ class Sweep:
             for slot, (extent, operand) in enumerate(zip(job.extents, operands, strict=True))
             if extent is not None
         ]
-        itemsize = _itemsize(job, operands)
+        order = memory_order(job, operands)
+        itemsize = _itemsize(job, operands, order)
         config = config_for(job.formula, itemsize, self.device)
         sliced = len(inputs) + slices[0] if slices else None
-        geometry = lay_out(job.shape, memory_order(job, operands), inputs + strides, itemsize, sliced, config)
+        geometry = lay_out(job.shape, order, inputs + strides, itemsize, sliced, config)
 
         accesses = dict(zip(self.slots, geometry.accesses, strict=False))
         rows = math.prod(job.outputs[slices[0]].extent) if slices else 0
@@ -187,10 +189,17 @@ class Sweep:
         return tensors, numbers[0]
 
 
-def _itemsize(job: Job, operands: Operands) -> int:
+def _itemsize(job: Job, operands: Operands, order: list[int]) -> int:
     """Bytes per element, for tile size and vector width: those of the narrower input, or 2 for a lone mask."""
     if job.dtype == torch.float64:
         return 8
     if job.extents[TARGET] is None:
         return 2 if job.extents[WEIGHTS] is None else 4
+    # A thread keeps each parameter that varies within its vector, all that the formula derives from it, and the sum of
+    # its gradient. With four of these or more, eight lanes would spill registers.
+    fastest = [axis for axis in order if job.shape[axis] > 1][-1:]
+    varying = [slot for slot in PARAMETERS for axis in fastest if (job.extents[slot] or job.shape)[axis] > 1]
+    varying = [slot for slot in varying if job.extents[slot] not in (None, job.shape)]
+    if len(varying) + sum(output.quantity in varying for output in job.outputs) >= 4:
+        return 4
     return 2 if any(x is not None and x.element_size() == 2 for x in operands[:MASK]) else 4

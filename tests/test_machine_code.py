@@ -66,6 +66,13 @@ def test_short_rows(name, shape, extra, dtype, compiler):
     assert cost.filled >= 0.9 and cost.registers <= 96
 
 
+@pytest.mark.parametrize("call", ["short rows, column parameters", "channels last"])
+@pytest.mark.parametrize("name", ["barron", "adaptive"])
+def test_parameters_learned_for_each_lane_do_not_spill(name, call, compiler):
+    sweeps = [launch for launch in launches(name, torch.bfloat16, call) if launch.kernel.name == "sweep_kernel"]
+    assert compiler(machine_code.cost, sweeps[-1]).spilled_bytes == 0
+
+
 def strided_call(layout, dtype):
     image = torch.zeros(4, 16, 40, 96, dtype=dtype)
     last = image.contiguous(memory_format=torch.channels_last)

@@ -126,7 +126,7 @@ class Sweep:
     def _left_range(self, sums: Tensor | float, denominator: Tensor | float | None) -> bool:
         """Whether a sum of the loss may have overflowed, or lost digits to underflow."""
         if not isinstance(sums, Tensor):
-            return not self.least_sum <= abs(sums) < math.inf and denominator != 0
+            return not self.least_sum <= abs(sums) < math.inf and bool(denominator != 0)
         if not math.isfinite(sums.sum().item()):
             return True
         return self.least_sum > 0 and bool(((sums.abs() < self.least_sum) & (denominator != 0)).any())

@@ -192,7 +192,7 @@ class Terms:
 def _is_extreme(denominator: Tensor | float | None, divisor: float) -> bool:
     if isinstance(denominator, Tensor):
         return any(_is_extreme(x.item(), divisor) for x in (denominator.abs() + (denominator == 0)).aminmax())
-    return bool(denominator) and not 1e-10 < abs(denominator * divisor) < 1e15
+    return denominator is not None and denominator != 0 and not 1e-10 < abs(denominator * divisor) < 1e15
 
 
 def _in_range(like: Tensor, x: Any) -> Any:
