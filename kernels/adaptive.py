@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import device, tables
-from .elementary import greater, lesser, narrow, split_log1p_square
+from .elementary import LN2, greater, lesser, log2_1p_square, narrow
 
 LOG_Z = tl.constexpr(tables.LOG_Z)
 BLOCK = tl.constexpr(128)
@@ -59,8 +59,8 @@ def transform_kernel(
     span = tl.full((), high, tl.float64) - low
     # log Z must belong to the very α that the loss will use, so α is rounded first.
     shape = narrow(lesser(span * _sigmoid(a) + low, tl.full((), cap, tl.float64)), offset).to(tl.float64)
-    _, f, p, k, unit, _ = split_log1p_square(tl.exp(-0.5 * tl.abs(s)), False)
-    width = greater(s, 0.0) + f * p + k * unit + floor
+    u = tl.exp(-tl.abs(s))
+    width = greater(s, 0.0) + log2_1p_square(u, 0.0, False, u, 1.0, u, False) * LN2 + floor
     log_z, slope = _log_partition(shape)
     if BACKWARD:
         d_offset = tl.load(offset + i, mask=mask).to(tl.float64)

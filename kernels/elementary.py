@@ -141,12 +141,6 @@ def log2_1p_square(
 
 
 @triton.jit
-def split_log1p_square(y: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
-    """log(1 + y²) for |y| ≤ FAR, as `f * p + k * unit` in the second to fifth results."""
-    return y, log2_1p_square(y, 0.0, False, y * y, 1.0, y * y, ROUGH), tl.full((), LN2, y.dtype), 0, 0, y
-
-
-@triton.jit
 def narrow(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
     """`values` in the dtype that `pointer` stores. The way from float64 to half precision leads through float32."""
     if pointer.dtype.element_ty != tl.float64:

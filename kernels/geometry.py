@@ -29,6 +29,8 @@ class Tiling(NamedTuple):
 
     # The box, or the smallest one around a packed tile.
     block: Shape
+    # Of the tensors that hold a tile.
+    shape: Shape
     # A program steps along the walked axes and stays at one tile of the others.
     walked: tuple[bool, ...]
     # A tile holds the whole of each axis after this one.
@@ -41,11 +43,6 @@ class Tiling(NamedTuple):
     packed: int = 0
     # This is the bulk, which ends with the last tile that is whole along the cut axis.
     whole: bool = False
-
-    @property
-    def shape(self) -> Shape:
-        """Of the tensors that hold a tile."""
-        return (self.packed,) if self.packed else self.block
 
 
 class Region(NamedTuple):
@@ -144,7 +141,7 @@ def _boxes(sizes: list[int], strides: list[Shape], walked: tuple[bool, ...], ite
         widest = min(widest, 256 if sizes[-1] >= 1024 else 64)
     # A single element is a tile of one lane.
     block = _block(sizes, lanes, widest) if sizes != [1] else (1,)
-    tiling = Tiling(block, walked, last - 1 if last and sizes[-1] <= block[-1] else last, vector)
+    tiling = Tiling(block, block, walked, last - 1 if last and sizes[-1] <= block[-1] else last, vector)
     if last and sizes[-1] % vector == 0 and block[-1] >= vector:
         return [Region(tiling._replace(multiple=vector), block)]
     aligned_rows = any(tensor[-1] == 1 and not any(stride % vector for stride in tensor[:-1]) for tensor in strides[:2])
@@ -152,7 +149,10 @@ def _boxes(sizes: list[int], strides: list[Shape], walked: tuple[bool, ...], ite
         return [Region(tiling, block)]
     # A full tile of single accesses would need twice the registers of the bulk's loop.
     narrow = (*block[:-1], block[-1] // 4)
-    return [Region(tiling._replace(whole=True), block), Region(tiling._replace(block=narrow, vector=1), narrow)]
+    return [
+        Region(tiling._replace(whole=True), block),
+        Region(tiling._replace(block=narrow, shape=narrow, vector=1), narrow),
+    ]
 
 
 def _packed(sizes: list[int], walked: tuple[bool, ...], cut: int, vector: int, lanes: int) -> list[Region]:
@@ -165,7 +165,9 @@ def _packed(sizes: list[int], walked: tuple[bool, ...], cut: int, vector: int, l
 
     def region(rows: int, width: int, packed: int, whole: bool) -> Region:
         extents = (*[1] * cut, rows, *sizes[cut + 1 :])
-        return Region(Tiling(tuple(map(_power_of_two, extents)), walked, cut, width, 1, packed, whole), extents)
+        return Region(
+            Tiling(tuple(map(_power_of_two, extents)), (packed,), walked, cut, width, 1, packed, whole), extents
+        )
 
     narrow = max(lanes // 4, _power_of_two(row))
     return [region(lanes // row // aligned * aligned, vector, lanes, True), region(narrow // row, 1, narrow, False)]
