@@ -84,7 +84,8 @@ class WheelForAnyPython(bdist_wheel):
 
 setup(
     # kernels/ has no __init__.py, so that it never shadows another project's top-level `kernels`.
-    packages=[*find_packages(include=["fusedloss", "fusedloss.*"]), "fusedloss.kernels"],
+    # In the wheel it takes the place of fusedloss/kernels/, which only points to it.
+    packages=find_packages(include=["fusedloss", "fusedloss.*"]),
     package_dir={"fusedloss": "fusedloss", "fusedloss.kernels": "kernels"},
     package_data={"fusedloss": ["py.typed"], "fusedloss.kernels": ["*.json"]},
     include_package_data=False,

@@ -50,7 +50,7 @@ def main() -> int:
     if command == "traffic":
         os.environ["TRITON_INTERPRET"] = "1"
     if command in REPORTS:
-        text = importlib.import_module(f"bench.{command.replace('-', '_')}").report()
+        text = importlib.import_module(f"bench.analysis.{command.replace('-', '_')}").report()
         (out / f"{command}.md").write_text(text, encoding="utf-8")
         print(text, end="")
         return 0

@@ -1,47 +1,18 @@
 """Robust regression losses for PyTorch, fused into one pass over memory."""
 
-from . import functional, losses, nn, special, testing
-from .losses import (
-    AdaptiveRobustLoss,
-    BarronLoss,
-    CauchyLoss,
-    CharbonnierLoss,
-    CVaRLoss,
-    ExpectileLoss,
-    LogCoshLoss,
-    PseudoHuberLoss,
-    QuantileHuberLoss,
-    QuantileLoss,
-    TukeyBiweightLoss,
-    WeightedHuberLoss,
-    WeightedL1Loss,
-    WeightedMAELoss,
-    WeightedMSELoss,
-    WeightedSmoothL1Loss,
-)
+from typing import TYPE_CHECKING
+
+from . import functional as functional
+from . import losses as losses
+from . import nn as nn
+from . import special as special
+from . import testing as testing
+from .losses import AdaptiveRobustLoss as AdaptiveRobustLoss
+from .losses import CVaRLoss as CVaRLoss
+from .losses.families import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "AdaptiveRobustLoss",
-    "BarronLoss",
-    "CVaRLoss",
-    "CauchyLoss",
-    "CharbonnierLoss",
-    "ExpectileLoss",
-    "LogCoshLoss",
-    "PseudoHuberLoss",
-    "QuantileHuberLoss",
-    "QuantileLoss",
-    "TukeyBiweightLoss",
-    "WeightedHuberLoss",
-    "WeightedL1Loss",
-    "WeightedMAELoss",
-    "WeightedMSELoss",
-    "WeightedSmoothL1Loss",
-    "functional",
-    "losses",
-    "nn",
-    "special",
-    "testing",
-]
+# A type checker cannot read a computed list, and finds the public names from the imports.
+if not TYPE_CHECKING:
+    __all__ = [*losses.__all__, "functional", "losses", "nn", "special", "testing"]

@@ -14,11 +14,8 @@ class Entry(NamedTuple):
     module: type[FamilyLoss]
 
 
-def _entries() -> dict[str, Entry]:
-    modules = {
-        module.family.name: module for module in FamilyLoss.__subclasses__() if module.__name__ in losses.__all__
-    }
-    return {name: Entry(getattr(functional, f"{name}_loss"), module) for name, module in modules.items()}
-
-
-FAMILIES = _entries()
+FAMILIES = {
+    module.family.name: Entry(getattr(functional, f"{module.family.name}_loss"), module)
+    for module in FamilyLoss.__subclasses__()
+    if module.__module__ == losses.CauchyLoss.__module__
+}

@@ -24,29 +24,15 @@ backend
     kernels or else raises.
 """
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 
-from . import selection
-from .engine import calls, checks, families
-from .engine.problem import beside
-from .engine.types import Dim, Group, Normalize, Value
-
-__all__ = [
-    "barron_loss",
-    "cauchy_loss",
-    "charbonnier_loss",
-    "cvar",
-    "expectile_loss",
-    "huber_loss",
-    "l1_loss",
-    "log_cosh_loss",
-    "mse_loss",
-    "pseudo_huber_loss",
-    "quantile_huber_loss",
-    "quantile_loss",
-    "smooth_l1_loss",
-    "tukey_biweight_loss",
-]
+from . import families, selection
+from .core import checks
+from .core.types import Dim, Group, Normalize, Value
+from .features import calls
+from .problem.inputs import Inputs
 
 
 def mse_loss(
@@ -66,8 +52,7 @@ def mse_loss(
     >>> mse_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([16.0000,  0.2500,  4.0000])
     """
-    inputs = [y_pred, target, mask, weights, normalize]
-    return calls.loss(families.MSE, inputs, reduction, dim, group, backend)
+    return calls.loss(families.MSE, Inputs(y_pred, target, mask, weights, normalize), reduction, dim, group, backend)
 
 
 def l1_loss(
@@ -87,8 +72,7 @@ def l1_loss(
     >>> l1_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([4.0000, 0.5000, 2.0000])
     """
-    inputs = [y_pred, target, mask, weights, normalize]
-    return calls.loss(families.L1, inputs, reduction, dim, group, backend)
+    return calls.loss(families.L1, Inputs(y_pred, target, mask, weights, normalize), reduction, dim, group, backend)
 
 
 def huber_loss(
@@ -111,7 +95,7 @@ def huber_loss(
     >>> huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([3.5000, 0.1250, 1.5000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, delta)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (delta,))
     return calls.loss(families.HUBER, inputs, reduction, dim, group, backend)
 
 
@@ -135,7 +119,7 @@ def smooth_l1_loss(
     >>> smooth_l1_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([3.5000, 0.1250, 1.5000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, beta)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (beta,))
     return calls.loss(families.SMOOTH_L1, inputs, reduction, dim, group, backend)
 
 
@@ -157,7 +141,7 @@ def pseudo_huber_loss(
     >>> pseudo_huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([3.1231, 0.1180, 1.2361])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, delta)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (delta,))
     return calls.loss(families.PSEUDO_HUBER, inputs, reduction, dim, group, backend)
 
 
@@ -179,7 +163,7 @@ def cauchy_loss(
     >>> cauchy_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([2.8332, 0.2231, 1.6094])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, c)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (c,))
     return calls.loss(families.CAUCHY, inputs, reduction, dim, group, backend)
 
 
@@ -203,7 +187,7 @@ def tukey_biweight_loss(
     >>> tukey_biweight_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), c=3.0, reduction="none")
     tensor([1.5000, 0.1216, 1.2428])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, c)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (c,))
     return calls.loss(families.TUKEY_BIWEIGHT, inputs, reduction, dim, group, backend)
 
 
@@ -230,7 +214,7 @@ def barron_loss(
     >>> barron_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), alpha=-2.0, reduction="none")
     tensor([1.6000, 0.1176, 1.0000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, alpha), beside(y_pred, scale)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (alpha, scale))
     return calls.loss(families.BARRON, inputs, reduction, dim, group, backend)
 
 
@@ -252,7 +236,7 @@ def log_cosh_loss(
     >>> log_cosh_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([3.3072, 0.1201, 1.3250])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, scale)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (scale,))
     return calls.loss(families.LOG_COSH, inputs, reduction, dim, group, backend)
 
 
@@ -276,7 +260,7 @@ def charbonnier_loss(
     >>> charbonnier_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), reduction="none")
     tensor([4.0000, 0.5000, 2.0000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, eps)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (eps,))
     return calls.loss(families.CHARBONNIER, inputs, reduction, dim, group, backend)
 
 
@@ -300,7 +284,7 @@ def quantile_loss(
     >>> quantile_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), quantile=0.75, reduction="none")
     tensor([1.0000, 0.3750, 1.5000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, quantile)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (quantile,))
     return calls.loss(families.QUANTILE, inputs, reduction, dim, group, backend)
 
 
@@ -324,7 +308,7 @@ def expectile_loss(
     >>> expectile_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), expectile=0.75, reduction="none")
     tensor([8.0000, 0.3750, 6.0000])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, expectile)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (expectile,))
     return calls.loss(families.EXPECTILE, inputs, reduction, dim, group, backend)
 
 
@@ -349,7 +333,7 @@ def quantile_huber_loss(
     >>> quantile_huber_loss(torch.zeros(3), torch.tensor([-4.0, 0.5, 2.0]), quantile=0.75, reduction="none")
     tensor([0.8750, 0.0938, 1.1250])
     """
-    inputs = [y_pred, target, mask, weights, normalize, beside(y_pred, quantile), beside(y_pred, delta)]
+    inputs = Inputs(y_pred, target, mask, weights, normalize, (quantile, delta))
     return calls.loss(families.QUANTILE_HUBER, inputs, reduction, dim, group, backend)
 
 
@@ -380,4 +364,9 @@ def cvar(
         raise ValueError(f"give exactly one of alpha and k, got alpha={alpha!r} and k={k!r}")
     alpha, k = (checks.tail_fraction(alpha), None) if k is None else (None, checks.tail_length(k))
     worst = selection.Tail(alpha, k, tail == "exact", reduction == "mean")
-    return calls.cvar(families.IDENTITY, [None, losses, mask, None, "weights"], None, worst, group, backend, "losses")
+    inputs = Inputs(None, losses, mask, residual_name="losses")
+    return calls.cvar(families.IDENTITY, inputs, None, worst, group, backend)
+
+
+if not TYPE_CHECKING:
+    __all__ = ["cvar", *(name for name in dir() if name.endswith("_loss"))]

@@ -13,10 +13,6 @@ from . import __version__, selection
 from .kernels import tuning
 
 
-def _triton_version() -> str | None:
-    return importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
-
-
 def _c_compiler() -> tuple[str, str | None]:
     """The C compiler that Triton would build its launchers with, and what stops it, if anything does."""
     # This is the search in triton/runtime/build.py, which runs `CC` as one word and falls back to nothing else.
@@ -33,8 +29,8 @@ def _c_compiler() -> tuple[str, str | None]:
 
 
 def report() -> str:
-    triton, cuda = _triton_version(), torch.cuda.is_available()
-    library = selection.library_problem()
+    triton = importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
+    cuda, library = torch.cuda.is_available(), selection.library_problem()
     compiler, compiler_problem = _c_compiler()
     if not cuda:
         kernels = "unavailable: torch sees no GPU"

@@ -14,10 +14,11 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from . import ufuncs
-from .engine import checks, dispatch, families, sharded
-from .engine.families import Family
-from .engine.problem import beside
+from . import dispatch, families, ufuncs
+from .core import checks
+from .families import Family
+from .problem.inputs import Inputs, beside
+from .reference import sharded
 
 __all__ = ["huber", "pseudo_huber"]
 
@@ -84,8 +85,7 @@ def _evaluate(name: str, delta: object, r: object, out: object, where: object, d
     out = ufuncs.single(out)
     if out is None:
         return result
-    checks.tensor("out", out, floating=True)
-    assert isinstance(out, Tensor)
+    out = checks.tensor("out", out, floating=True)
     if out.shape != result.shape:
         raise ValueError(f"out must have the result's shape {list(result.shape)}, got {list(out.shape)}")
     return out.copy_(result)
@@ -104,8 +104,7 @@ def _array(name: str, x: object) -> np.ndarray | float:
 def _operand(name: str, x: object) -> _Operand:
     """An argument of a call whose result is a tensor."""
     if isinstance(x, Tensor):
-        checks.tensor(name, x)
-        return x
+        return checks.tensor(name, x)
     if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
         raise TypeError(
             f"{name} has masked entries, and a tensor result cannot keep their mask; "
@@ -139,7 +138,7 @@ def _on_tensors(family: Family, delta: Tensor | float, r: Tensor) -> Tensor:
     low, high = family.parameters[0].bounds(dtype)
     if not isinstance(delta, Tensor):
         if low <= delta <= min(high, torch.finfo(dtype).max):
-            return dispatch.loss(family, [None, r, None, None, "weights", delta], "none", None, "auto", None, "r")
+            return dispatch.loss(family, Inputs(None, r, parameters=(delta,), residual_name="r"), "none", None, "auto")
         delta = torch.tensor(delta, dtype=torch.float64).to(r.device, dtype)
     try:
         shape = torch.broadcast_shapes(delta.shape, r.shape)
@@ -149,5 +148,5 @@ def _on_tensors(family: Family, delta: Tensor | float, r: Tensor) -> Tensor:
     if sharded.among([r]) and not sharded.among([delta]):
         delta = sharded.replicated(delta, [r])
     # A y_pred of zeros gives the loss the axes that only delta has.
-    inputs = [r.new_zeros(()).expand(delta.shape), r, ~(delta <= 0), None, "weights", delta.clamp(min=low)]
-    return dispatch.loss(family, inputs, "none", None, "auto", None).masked_fill(delta < 0, math.inf)
+    inputs = Inputs(r.new_zeros(()).expand(delta.shape), r, ~(delta <= 0), parameters=(delta.clamp(min=low),))
+    return dispatch.loss(family, inputs, "none", None, "auto").masked_fill(delta < 0, math.inf)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from . import functional
-from .engine import checks
-from .engine.elementary import thread
+from .core import checks
 from .losses import CVaRLoss
+from .problem.inputs import Widened
 
 __all__ = ["Deviation", "assert_matches_reference", "deviations"]
 
@@ -119,16 +119,11 @@ def deviations(
             value = loss(*positional, **named)
         else:
             rounded = target.detach().to(arithmetic) - y_pred.detach().to(arithmetic)
-            positional[:2] = _with_residual(
-                variables["y_pred"], cast(Tensor, inputs["target"]), reshape(rounded.double())
-            )
+            pair = _with_residual(variables["y_pred"], cast(Tensor, inputs["target"]), reshape(rounded.double()))
+            positional[:2] = [x.as_subclass(Widened) for x in pair] if arithmetic == torch.float32 else pair
             # Forward AD sends every loss to the reference, whatever its backend and however it is wrapped.
             with forward_ad.dual_level():
-                thread.number_dtype = arithmetic
-                try:
-                    value = loss(*positional, **named)
-                finally:
-                    thread.number_dtype = None
+                value = loss(*positional, **named).as_subclass(Tensor)
         vector = torch.as_tensor(upstream, device=value.device, dtype=results.get("value", value).dtype)
         gradients = torch.autograd.grad(
             value, list(variables.values()), vector.to(value.dtype).expand_as(value), materialize_grads=True

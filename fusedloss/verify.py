@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import functional, nn, parallel, selection, special
 from .catalog import FAMILIES
-from .engine.checks import FLOATS
+from .core.checks import FLOATS
 from .losses import AdaptiveRobustLoss, CVaRLoss
 from .losses.base import ReducedLoss
 from .testing import Deviation, deviations

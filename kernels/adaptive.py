@@ -1,13 +1,15 @@
 """The adaptive loss's parameter transforms and log Z: one launch forward and one backward.
 
-Its twin is `fusedloss/engine/adaptive.py`. There are few parameters, so all of it runs in float64.
+Its twin is `fusedloss/features/adaptive.py`. There are few parameters, so all of it runs in float64.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import device, tables
+from fusedloss.core import tables
+
+from . import device
 from .elementary import LN2, greater, lesser, log2_1p_square, narrow
 
 LOG_Z = tl.constexpr(tables.LOG_Z)
@@ -78,8 +80,7 @@ def transform_kernel(
 
 def transform(tensors: list[Tensor | None], limits: tuple[float, ...], backward: bool) -> None:
     """Run the kernel on its seven contiguous tensors."""
-    first = tensors[0]
-    assert first is not None
+    first = next(x for x in tensors if x is not None)
     count = first.numel()
     arguments = (*tensors, count, *limits, backward)
     device.launch(transform_kernel, triton.cdiv(count, BLOCK.value), 4, first.device, arguments)

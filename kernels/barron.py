@@ -1,4 +1,4 @@
-"""Barron's general loss in Triton. Its twin, `fusedloss/engine/barron.py`, derives the formulas and names the terms.
+"""Barron's general loss in Triton. Its twin, `fusedloss/families/barron.py`, derives the formulas and names the terms.
 
 Logarithms and exponents are in base 2 here, as the hardware's are. `WIDE` is false where α is known to lie in [0, 2].
 """
@@ -8,7 +8,8 @@ import math
 import triton
 import triton.language as tl
 
-from . import tables
+from fusedloss.core import tables
+
 from .elementary import (
     FAR,
     INF,
@@ -47,7 +48,7 @@ NARROW_SERIES = _series(tables.EXP_NEGATIVE)
 
 @triton.jit
 def barron_curve(
-    r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, offset: tl.tensor, WIDE: tl.constexpr, ROUGH: tl.constexpr
+    r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, offset: tl.tensor, WIDE: tl.constexpr, HALF: tl.constexpr
 ) -> tl.tuple:
     """ρ + offset, and the slopes of ρ by r, α and the scale."""
     alpha = greater(lesser(alpha, 1e30), -1e30)
@@ -73,7 +74,7 @@ def barron_curve(
         u = tl.where(quadratic, 0, u)
         rate, psi_rate = tl.where(quadratic, 0, rate), tl.where(quadratic, 0, psi_rate)
     log_width = tl.log2(scale) + 0.5 * tl.log2(b)
-    gap = log2_1p_square(r, log_width, tl.abs(unclipped) > bound, u, stretch, stretched, ROUGH)
+    gap = log2_1p_square(r, log_width, tl.abs(unclipped) > bound, u, stretch, stretched, HALF)
     # With a finite gap, an infinite residual gives each limit with no case of its own.
     bounded = lesser(gap, largest(r) * 0.125)
 
@@ -81,12 +82,12 @@ def barron_curve(
     root_e = tl.exp2(z)
     height = 0.5 * b / stretch
     power = height * root_e * root_e
-    near = tl.abs(z) < row(BEND_REACH, r.dtype, ROUGH)
-    bend = polynomial(z, BEND, ROUGH)
+    near = tl.abs(z) < row(BEND_REACH, r.dtype, HALF)
+    bend = polynomial(z, BEND, HALF)
     rho = tl.where(near, gap * power * (z * bend + LN2) + offset, power * (1 / rate) + (offset - height / rate))
 
     sine = x * tl.rsqrt(1 + u)
-    if ROUGH:
+    if HALF:
         # Here 1/scale joins the exponent. That costs a few ulps and saves two multiplications.
         psi = sine * tl.exp2(bounded * psi_rate - tl.log2(scale))
     else:
@@ -97,19 +98,19 @@ def barron_curve(
     # The gap at which the series ends. At α = 2 it serves x = 0 alone, and the slope is infinite everywhere else.
     close = bounded < tl.where(quadratic, constant(r, 2.0**-126, 2.0**-1022), tl.full((), LOG2E, r.dtype))
     w = bounded * (0.5 * (a - 1) / stretch)
-    d_alpha = _gentle_slope(a, bounded, z, w, power, near, bend, WIDE, ROUGH)
+    d_alpha = _gentle_slope(a, bounded, z, w, power, near, bend, WIDE, HALF)
     if WIDE:
-        d_alpha = tl.where(stretch > 1, _steep_slope(a, bounded * (LN2 / stretch), w, root_e, ROUGH), d_alpha)
-    series = _slope_series(a, stretch, bounded, WIDE, ROUGH) * (gap * power)
+        d_alpha = tl.where(stretch > 1, _steep_slope(a, bounded * (LN2 / stretch), w, root_e, HALF), d_alpha)
+    series = _slope_series(a, stretch, bounded, WIDE, HALF) * (gap * power)
     return rho, psi, tl.where(close, series, d_alpha), d_scale
 
 
 @triton.jit
 def _slope_series(
-    a: tl.tensor, stretch: tl.tensor, gap: tl.tensor, WIDE: tl.constexpr, ROUGH: tl.constexpr
+    a: tl.tensor, stretch: tl.tensor, gap: tl.tensor, WIDE: tl.constexpr, HALF: tl.constexpr
 ) -> tl.tensor:
     """∂ρ/∂α over gap · W, for a gap below 1."""
-    FACTORS: tl.constexpr = row(WIDE_SERIES if WIDE else NARROW_SERIES, gap.dtype, ROUGH)
+    FACTORS: tl.constexpr = row(WIDE_SERIES if WIDE else NARROW_SERIES, gap.dtype, HALF)
     step = -1 / stretch
     weights: tl.tuple = ()
     power = tl.full(a.shape, 1, gap.dtype)
@@ -125,11 +126,11 @@ def _slope_series(
 
 
 @triton.jit
-def _rise(z: tl.tensor, factor: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
+def _rise(z: tl.tensor, factor: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """factor · (4ᶻ - 1), with no overflow before the factor."""
     root = tl.exp2(z)
-    small = tl.abs(z) < row(RISE_REACH, z.dtype, ROUGH)
-    return tl.where(small, z * polynomial(z, RISE, ROUGH) * factor, root * factor * root - factor)
+    small = tl.abs(z) < row(RISE_REACH, z.dtype, HALF)
+    return tl.where(small, z * polynomial(z, RISE, HALF) * factor, root * factor * root - factor)
 
 
 @triton.jit
@@ -142,7 +143,7 @@ def _gentle_slope(
     near: tl.tensor,
     bend: tl.tensor,
     WIDE: tl.constexpr,
-    ROUGH: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> tl.tensor:
     """∂ρ/∂α beyond the series, for |α| ≤ 2."""
     # The floors on a² and z change no result. They keep `line` finite where W is 0.
@@ -152,14 +153,14 @@ def _gentle_slope(
         z = greater(z, -72.0)
     line = tl.where(near, log * (log * ((1 + a) * -0.25) * bend - 0.5 * LN2), z * (kappa * (2 * LN2)) - kappa * (1 + a))
     rest = tl.where(near, pole, pole + kappa * (1 + a) * (1 - a))
-    return power * line + (rest - 0.5 * _rise(w, 1.0, ROUGH))
+    return power * line + (rest - 0.5 * _rise(w, 1.0, HALF))
 
 
 @triton.jit
-def _steep_slope(a: tl.tensor, log: tl.tensor, w: tl.tensor, root_e: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
+def _steep_slope(a: tl.tensor, log: tl.tensor, w: tl.tensor, root_e: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """∂ρ/∂α beyond the series, for |α| > 2. Here `log` is L itself."""
-    small = log < row(EXP_TAIL_REACH, log.dtype, ROUGH)
-    tail = tl.where(small, log * log * polynomial(log, EXP_TAIL, ROUGH), tl.exp2(log * -LOG2E) + (log - 1))
+    small = log < row(EXP_TAIL_REACH, log.dtype, HALF)
+    tail = tl.where(small, log * log * polynomial(log, EXP_TAIL, HALF), tl.exp2(log * -LOG2E) + (log - 1))
     inverse = 1 / a
     line = (tail - (log - tail) * inverse) * (0.5 * tl.abs(a - 1) * inverse)
-    return line * root_e * root_e + _rise(w, 0.5 * inverse * tl.abs(inverse), ROUGH)
+    return line * root_e * root_e + _rise(w, 0.5 * inverse * tl.abs(inverse), HALF)

@@ -1,27 +1,31 @@
 """The one place where a Triton kernel is launched."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import numpy
 import torch
 import triton
+from torch import Tensor
 
 # Triton reads this when it defines a kernel, so a later change would not take effect.
 INTERPRETED: bool = triton.knobs.runtime.interpret
+# A kernel's compiled forms, by which of its tensors are aligned.
+Binaries = dict[tuple[bool, ...], Callable[..., None]]
 
 
-def compiler_options(warps: int) -> dict[str, Any]:
+def compiler_options(warps: int) -> dict[str, int]:
     # The instruction budgets count on fused multiply-adds, which Triton is about to turn off by default.
     return {"num_warps": warps, "enable_fp_fusion": True}
 
 
 def launch(
-    kernel: Any,
+    kernel: triton.KernelInterface,
     programs: int,
     warps: int,
     device: torch.device,
-    arguments: tuple[Any, ...],
-    compiled: dict[tuple[bool, ...], Any] | None = None,
+    arguments: tuple[object, ...],
+    compiled: Binaries | None = None,
 ) -> None:
     """Run `kernel` on the current stream of `device`. Triton itself would use the current device.
 
@@ -38,7 +42,7 @@ def launch(
     elif compiled is None or torch.version.hip:  # AMD's compiler also looks at the tensors' sizes.
         kernel[(programs,)](*arguments, **compiler_options(warps))
     else:
-        alignment = tuple([tensor.data_ptr() % 16 == 0 for tensor in arguments[0]])
+        alignment = tuple([tensor.data_ptr() % 16 == 0 for tensor in cast("tuple[Tensor, ...]", arguments[0])])
         runner = compiled.get(alignment)
         if runner is None:
             binary = kernel.warmup(*arguments, grid=(programs,), **compiler_options(warps))

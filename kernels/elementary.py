@@ -1,6 +1,6 @@
 """Elementary functions for the Triton formulas.
 
-Apart from `log2`, they use nothing that the interpreter lacks, so it runs what a GPU runs. `ROUGH` allows the shorter
+Apart from `log2`, they use nothing that the interpreter lacks, so it runs what a GPU runs. `HALF` allows the shorter
 polynomials that half-precision results need. A bare float literal is float32 wherever Triton makes a tensor of
 it, so constants that must hold in float64 go through `constant`.
 """
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from . import tables
+from fusedloss.core import tables
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LN2 = tl.constexpr(math.log(2))
@@ -97,9 +97,9 @@ def log2(x: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def row(table: tuple, dtype: tl.dtype, rough: bool) -> tuple[float, ...] | float:
+def row(table: tuple, dtype: tl.dtype, half: bool) -> tuple[float, ...] | float:
     """The coefficients or the reach in a table of `tables.py` for this precision."""
-    return table[2 if dtype == tl.float64 else 0 if rough else 1]
+    return table[2 if dtype == tl.float64 else 0 if half else 1]
 
 
 def rescaled(table: tuple[tuple[float, ...], ...], inner: float, outer: float) -> tl.constexpr:
@@ -108,8 +108,8 @@ def rescaled(table: tuple[tuple[float, ...], ...], inner: float, outer: float) -
 
 
 @triton.jit
-def polynomial(x: tl.tensor, TABLE: tl.constexpr, ROUGH: tl.constexpr) -> tl.tensor:
-    COEFFICIENTS: tl.constexpr = row(TABLE, x.dtype, ROUGH)
+def polynomial(x: tl.tensor, TABLE: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    COEFFICIENTS: tl.constexpr = row(TABLE, x.dtype, HALF)
     result = x * COEFFICIENTS[0] + COEFFICIENTS[1]
     for i in tl.static_range(2, len(COEFFICIENTS)):
         result = result * x + COEFFICIENTS[i]
@@ -128,15 +128,15 @@ def log2_1p_square(
     u: tl.tensor,
     factor: tl.tensor,
     product: tl.tensor,
-    ROUGH: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> tl.tensor:
     """factor · log₂(1 + u) for u = (r / width)².
 
     Where `far` holds, u may have overflowed, so the logarithms of r and the width serve. `product` is factor · u,
     which the caller may be able to form where u underflows.
     """
-    small = u < row(LOG1P_REACH, u.dtype, ROUGH)
-    moderate = tl.where(small, product * polynomial(u, LOG2_1P, ROUGH), log2(1 + u) * factor)
+    small = u < row(LOG1P_REACH, u.dtype, HALF)
+    moderate = tl.where(small, product * polynomial(u, LOG2_1P, HALF), log2(1 + u) * factor)
     return tl.where(far, log2(r) * (2 * factor) - log_width * (2 * factor), moderate)
 
 

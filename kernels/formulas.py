@@ -1,14 +1,15 @@
 """The families in Triton: residual and parameters -> (ρ, ψ, ∂ρ/∂parameter, ...).
 
-Each has a twin of the same name in `fusedloss/engine/formulas.py`, which states its definition. The compiler drops the
-results that a launch does not use and lifts work on the parameters out of the loop. A NaN residual must make every
-result NaN, and an infinite one must give the limit.
+Each has a twin of the same name in `fusedloss/families/formulas.py`, which states its definition. The compiler drops
+the results that a launch does not use and lifts work on the parameters out of the loop. A NaN residual must make every
+result NaN, and an infinite one must give the limit. `HALF` is true where half-precision accuracy will do.
 """
 
 import triton
 import triton.language as tl
 
-from . import tables
+from fusedloss.core import tables
+
 from .barron import barron_curve
 from .elementary import (
     FAR,
@@ -33,12 +34,12 @@ TANH = tl.constexpr(tables.TANH)
 
 
 @triton.jit
-def mse(r: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def mse(r: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     return r * r, 2 * r
 
 
 @triton.jit
-def l1(r: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def l1(r: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     return tl.abs(r), sign(r)
 
 
@@ -52,19 +53,19 @@ def _scaled_huber(r: tl.tensor, delta: tl.tensor, factor: tl.tensor) -> tl.tuple
 
 
 @triton.jit
-def huber(r: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def huber(r: tl.tensor, delta: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     return _scaled_huber(r, delta, 1)
 
 
 @triton.jit
-def smooth_l1(r: tl.tensor, beta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def smooth_l1(r: tl.tensor, beta: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     size = tl.abs(r)
     psi = tl.where(size < beta, r * (1 / greater(beta, constant(r, 2.0**-126, 2.0**-1022))), sign(r))
     return tl.abs(psi) * (size - 0.5 * lesser(size, beta)), psi, -0.5 * psi * psi
 
 
 @triton.jit
-def pseudo_huber(r: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def pseudo_huber(r: tl.tensor, delta: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     clipped = clip(r, lesser(delta * FAR, largest(r)))
     y = clipped * (1 / delta)
     cosine = tl.rsqrt(1 + y * y)
@@ -77,11 +78,11 @@ def pseudo_huber(r: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def cauchy(r: tl.tensor, c: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def cauchy(r: tl.tensor, c: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     inverse = 1 / c
     y = r * inverse
     far = tl.abs(y) > FAR
-    rho = log2_1p_square(r, tl.log2(c), far, y * y, 1.0, y * y, ROUGH) * LN2
+    rho = log2_1p_square(r, tl.log2(c), far, y * y, 1.0, y * y, HALF) * LN2
     # Far out ψ is 2/r, which takes the same steps as 2/c · y/(1 + y²).
     root = tl.rsqrt(tl.where(far, tl.abs(r), 1 + y * y))
     sine = tl.where(far, 1, y * root)
@@ -90,7 +91,7 @@ def cauchy(r: tl.tensor, c: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def tukey_biweight(r: tl.tensor, c: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def tukey_biweight(r: tl.tensor, c: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     inverse = 1 / c
     clipped = clip(r, c)
     y = clipped * inverse
@@ -100,31 +101,31 @@ def tukey_biweight(r: tl.tensor, c: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def barron(r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
-    return barron_curve(r, alpha, scale, tl.zeros_like(scale), True, ROUGH)
+def barron(r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
+    return barron_curve(r, alpha, scale, tl.zeros_like(scale), True, HALF)
 
 
 @triton.jit
 def barron_likelihood(
-    r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, offset: tl.tensor, ROUGH: tl.constexpr
+    r: tl.tensor, alpha: tl.tensor, scale: tl.tensor, offset: tl.tensor, HALF: tl.constexpr
 ) -> tl.tuple:
-    rho, psi, d_alpha, d_scale = barron_curve(r, alpha, scale, offset, False, ROUGH)
+    rho, psi, d_alpha, d_scale = barron_curve(r, alpha, scale, offset, False, HALF)
     return rho, psi, d_alpha, d_scale, tl.full(r.shape, 1, r.dtype)
 
 
 @triton.jit
-def log_cosh(r: tl.tensor, scale: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def log_cosh(r: tl.tensor, scale: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     size = tl.abs(r * scale)
     near = size < 1
     square = size * size
     decay = tl.exp2(size * (-2 * LOG2E))
-    rho = tl.where(near, square * polynomial(square, LOG_COSH, ROUGH), size + (log2(1 + decay) - 1) * LN2)
-    tanh = tl.where(near, size * polynomial(square, TANH, ROUGH), over(1 - decay, 1 + decay))
+    rho = tl.where(near, square * polynomial(square, LOG_COSH, HALF), size + (log2(1 + decay) - 1) * LN2)
+    tanh = tl.where(near, size * polynomial(square, TANH, HALF), over(1 - decay, 1 + decay))
     return rho, with_sign(tanh * scale, r), tanh * tl.abs(r)
 
 
 @triton.jit
-def charbonnier(r: tl.tensor, eps: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def charbonnier(r: tl.tensor, eps: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     y = clip(r * (1 / eps), tl.full((), FAR, r.dtype))
     cosine = tl.rsqrt(1 + y * y)
     rho = greater(tl.abs(r), eps * ((1 + y * y) * cosine))
@@ -143,29 +144,29 @@ def _finite_where_free(r: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def quantile(r: tl.tensor, level: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def quantile(r: tl.tensor, level: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     psi = level + (0.5 * sign(r) - 0.5)
     return tl.abs(psi * _finite_where_free(r, level)), psi, r
 
 
 @triton.jit
-def expectile(r: tl.tensor, level: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def expectile(r: tl.tensor, level: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     held = _finite_where_free(r, level)
     half_psi = _tilt(r, level) * 2 * held
     return half_psi * held, 2 * half_psi, 2 * r * tl.abs(r)
 
 
 @triton.jit
-def quantile_huber(r: tl.tensor, level: tl.tensor, delta: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def quantile_huber(r: tl.tensor, level: tl.tensor, delta: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     rho, psi, d_delta = _scaled_huber(_finite_where_free(r, level), delta, _tilt(r, level))
-    return rho, psi, with_sign(huber(r, delta, ROUGH)[0], r), d_delta
+    return rho, psi, with_sign(huber(r, delta, HALF)[0], r), d_delta
 
 
 @triton.jit
-def identity(r: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def identity(r: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     return r, tl.full(r.shape, 1, r.dtype)
 
 
 @triton.jit
-def unit(r: tl.tensor, ROUGH: tl.constexpr) -> tl.tuple:
+def one(r: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     return tl.full(r.shape, 1, r.dtype), tl.full(r.shape, 0, r.dtype)

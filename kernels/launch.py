@@ -1,30 +1,20 @@
-"""Launch a job on the kernels. All that depends on shapes and strides is worked out once, in `Sweep`."""
+"""The kernels as an engine. All that depends on shapes and strides is worked out once, when a `Sweep` is made."""
 
 import math
-from typing import Any, NamedTuple
+import operator
+from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import device, formulas, prediction
-from .geometry import Access, Tiling, lay_out
-from .job import (
-    COUNT,
-    CUT,
-    DENOMINATOR,
-    LOSS,
-    MASK,
-    PARAMETERS,
-    SLOTS,
-    TARGET,
-    UPSTREAM,
-    WEIGHTS,
-    Job,
-    Operands,
-    memory_order,
-    output_strides,
-    strides_at,
-)
+from fusedloss.core.hints import Hint
+from fusedloss.core.types import Operand, Shape
+from fusedloss.problem.inputs import extent_of
+from fusedloss.problem.jobs import Early, Job, Operands, Quantity, Results, strides_at
+
+from . import device, formulas, geometry, prediction, slots
+from .geometry import Access, Tiling
 from .sums import SHORT_SUM, finish_kernel
 from .sweep import sweep_kernel
 from .tuning import config_for
@@ -32,7 +22,9 @@ from .tuning import config_for
 FORWARD, CHECK, RECOMPUTE = prediction.FORWARD.value, prediction.CHECK.value, prediction.RECOMPUTE.value
 
 
-class Result(NamedTuple):
+class Store(NamedTuple):
+    """Compile-time facts about one output."""
+
     quantity: int
     summed: bool
     # Its terms have a weight as a factor, so they may have any size.
@@ -43,163 +35,176 @@ class Result(NamedTuple):
 class Spec(NamedTuple):
     """All that the kernels know at compile time, besides the formula and the dtypes of their tensors."""
 
+    # The bulk and then the edge, or one for the whole problem.
     tilings: tuple[Tiling, ...]
     threads: int
     double: bool
-    long_slices: bool
-    sliced_denominator: bool
-    # The loss is divided by COUNT.
-    counts: bool
+    # By slot.
     inputs: tuple[Access | None, ...]
     steady: tuple[bool, ...]
     domains: tuple[tuple[float, float], ...]
-    outputs: tuple[Result, ...]
+    outputs: tuple[Store, ...]
+    # The outputs that are summed over all axes, and over the walked ones.
     totals: tuple[int, ...]
     slices: tuple[int, ...]
+    long_slices: bool
+    sliced_denominator: bool
+    # The loss is divided by a count from the same sweep.
+    counts: bool
+    # These are the job's.
     counts_weights: bool
-    rough: bool
-    ranked: bool
+    half: bool
+    marks_masked: bool
     predicts: bool
     sparse: bool
 
 
 class Sweep:
-    """A job, for operands with given strides, dtypes and device."""
+    """A job, for operands with given strides, dtypes and device. `jobs.Sweep` describes its methods."""
+
+    @staticmethod
+    def counts_first(shape: Shape, dtype: torch.dtype) -> bool:
+        return False
 
     def __init__(self, job: Job, operands: Operands) -> None:
-        self.slots = [slot for slot in range(SLOTS) if job.extents[slot] is not None]
-        self.device = operands[self.slots[0]].device
-        self.formula = getattr(formulas, job.formula)
-        totals = tuple(i for i, output in enumerate(job.outputs) if output.is_total)
-        slices = tuple(i for i, output in enumerate(job.outputs) if output.summed and not output.is_total)
-        # Slices share their offsets, so they share the layout of the first.
-        layouts = [output_strides(job, operands, output) for output in job.outputs]
-        strides = [strides_at(o.extent, o.shape, layout) for o, layout in zip(job.outputs, layouts, strict=True)]
-        for i in slices[1:]:
-            strides[i] = strides[slices[0]]
-            layouts[i] = strides_at(job.outputs[i].shape, job.outputs[i].extent, strides[i])
-        self.outputs = [(o.shape, layout, o.dtype) for o, layout in zip(job.outputs, layouts, strict=True)]
-        self.elementwise = [i for i, output in enumerate(job.outputs) if not output.summed]
+        values = (*operands.values(), None, None, None)[: slots.LOSS.value]
+        tensors, outputs = [x for x in values if isinstance(x, Tensor)], job.outputs
+        self.device, self.quantities = tensors[0].device, [output.quantity for output in outputs]
+        totals = tuple(i for i, output in enumerate(outputs) if output.is_total)
+        slices = tuple(i for i, output in enumerate(outputs) if output.summed and not output.is_total)
 
-        inputs = [
-            strides_at(extent, operand.shape, operand.stride()) if slot != CUT else (0,) * len(extent)
-            for slot, (extent, operand) in enumerate(zip(job.extents, operands, strict=True))
-            if extent is not None
-        ]
-        order = memory_order(job, operands)
+        # Each tensor's strides along the job's axes: the operands', then the outputs'.
+        strides = [(0,) * len(job.shape) if x is operands.cut else job.strides(x) for x in tensors]
+        layouts = [job.output_strides(output, operands) for output in outputs]
+        for i, (output, layout) in enumerate(zip(outputs, layouts, strict=True)):
+            # Slices share their offsets, so they share the layout of the first.
+            shares = i in slices[1:]
+            strides.append(
+                strides[len(tensors) + slices[0]] if shares else strides_at(output.extent, output.shape, layout)
+            )
+            layouts[i] = strides_at(output.shape, output.extent, strides[-1]) if shares else layout
+        self.layouts = [(o.quantity, o.shape, layout, o.dtype) for o, layout in zip(outputs, layouts, strict=True)]
+        self.elementwise = [x for x, output in zip(self.layouts, outputs, strict=True) if not output.summed]
+
+        order = job.memory_order(operands)
         itemsize = _itemsize(job, operands, order)
-        config = config_for(job.formula, itemsize, self.device)
-        sliced = len(inputs) + slices[0] if slices else None
-        geometry = lay_out(job.shape, order, inputs + strides, itemsize, sliced, config)
+        config = config_for(job.family.name, itemsize, self.device)
+        sizes, strides = geometry.merge_axes(job.shape, order, strides)
+        walked = tuple(not slices or strides[len(tensors) + slices[0]][axis] == 0 for axis in range(len(sizes)))
+        regions = geometry.tile(sizes, strides, walked, itemsize, config)
+        accesses = [geometry.access(position, x, sizes, regions[0].tiling) for position, x in enumerate(strides)]
+        kept_tiles, splits = geometry.grid(sizes, regions, config)
 
-        accesses = dict(zip(self.slots, geometry.accesses, strict=False))
-        rows = math.prod(job.outputs[slices[0]].extent) if slices else 0
-        weighted = {LOSS: WEIGHTS in accesses, COUNT: job.counts_weights}
+        in_order = iter(accesses)
+        inputs = tuple(next(in_order) if isinstance(x, Tensor) else None for x in values)
+        weighted = {"loss": operands.weights is not None, "count": job.counts_weights}
+        entries = math.prod(outputs[slices[0]].extent) if slices else 0
         spec = Spec(
-            tilings=geometry.tilings,
+            tilings=tuple(region.tiling for region in regions),
             threads=32 * config.warps,
             double=job.dtype == torch.float64,
-            long_slices=math.prod(job.shape) > rows * SHORT_SUM.value > 0,
-            sliced_denominator=math.prod(job.extents[DENOMINATOR] or ()) > 1,
-            counts=job.outputs[0].summed and any(output.quantity == COUNT for output in job.outputs),
-            inputs=tuple(accesses.get(slot) for slot in range(SLOTS)),
-            steady=tuple(slot in accesses and accesses[slot].steady for slot in range(SLOTS)),
-            domains=job.domains,
+            inputs=inputs,
+            steady=tuple(access is not None and access.steady for access in inputs),
+            domains=job.family.domains(job.dtype),
             outputs=tuple(
-                Result(output.quantity, output.summed, weighted.get(output.quantity, False), access)
-                for output, access in zip(job.outputs, geometry.accesses[len(inputs) :], strict=True)
+                Store(
+                    _number(output.quantity), output.summed, weighted.get(str(output.quantity), False), next(in_order)
+                )
+                for output in outputs
             ),
             totals=totals,
             slices=slices,
+            long_slices=math.prod(job.shape) > entries * SHORT_SUM.value > 0,
+            sliced_denominator=isinstance(operands.denominator, Tensor) and operands.denominator.numel() > 1,
+            counts=outputs[0].summed and "count" in self.quantities,
             counts_weights=job.counts_weights,
-            rough=job.rough,
-            ranked=job.ranked,
+            half=job.half,
+            marks_masked=job.marks_masked,
             predicts=job.predicts,
             sparse=job.sparse,
         )
-        # A sweep that finds its own count is given a bound on it instead.
-        self.divisor = float(math.prod(job.shape) // max(rows, 1)) if spec.counts else job.divisor
-        self.warps = config.warps
-        self.binaries: dict[tuple[bool, ...], Any] = {}
-        self.finish_binaries: dict[tuple[bool, ...], Any] = {}
-        self.programs = geometry.kept_tiles * geometry.splits
-        partial_rows = rows if geometry.splits > 1 else 0
-        span = partial_rows * geometry.splits
-        self.static = (geometry.strides, geometry.sizes, geometry.rows, geometry.splits, span, self.formula, spec)
+        # A sweep that finds its own count is given a bound on that instead of a denominator.
+        self.unit = float(math.prod(job.shape) // max(entries, 1)) if spec.counts else job.denominator_unit
+        # These pick a launch's arguments from the operands' values, to which a 1 is appended for each missing number.
+        self.is_tensor = [isinstance(x, Tensor) for x in values]
+        numeric = slots.DENOMINATOR.value, *range(slots.PARAMETER.value, slots.LOSS.value)
+        self.numbers = operator.itemgetter(*(slot if isinstance(values[slot], float) else -1 for slot in numeric))
+        self.warps, self.programs = config.warps, kept_tiles * splits
+        partial_entries = entries if splits > 1 else 0
+        span = partial_entries * splits
+        encoded = geometry.encode(sizes, strides, regions, accesses)
+        self.static = (*encoded, splits, span, job.family.kernel_formula(formulas), spec)
 
-        finishes = bool(partial_rows) or (bool(totals) and self.programs > 1)
-        rows_at_once = 4 if geometry.splits > 64 else 64
-        self.finish_programs = max(1, -(-partial_rows // rows_at_once)) if finishes else 0
-        self.finish_static = (span, self.programs, rows, geometry.splits, rows_at_once if slices else 0, spec)
+        finishes = bool(partial_entries) or (bool(totals) and self.programs > 1)
+        at_once = 4 if splits > 64 else 64
+        self.finish_programs = max(1, -(-partial_entries // at_once)) if finishes else 0
+        self.finish_static = (span, self.programs, entries, splits, at_once if slices else 0, spec)
         self.scratch_size = self.programs * (1 + len(totals)) + span * len(slices) if finishes or job.predicts else 0
+        self.binaries, self.finish_binaries = device.Binaries(), device.Binaries()
 
         # Stand-ins with the right dtypes for pointers that a launch does not use.
         with torch.inference_mode(False):
             self.no_scratch = torch.empty(0, dtype=torch.float64, device=self.device)
             self.no_upstream = torch.empty(0, dtype=job.dtype, device=self.device)
-            self.no_outputs = [torch.empty(0, dtype=output.dtype, device=self.device) for output in job.outputs]
+            self.no_outputs = [torch.empty(0, dtype=output.dtype, device=self.device) for output in outputs]
 
-    def __call__(self, operands: Operands) -> list[Tensor]:
-        return self.forward(operands, None)[0]
-
-    def forward(self, operands: Operands, hint: Tensor | None) -> tuple[list[Tensor], Tensor]:
-        """The outputs, and the record of the upstream values that their elementwise gradients assume."""
-        outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
-            for shape, strides, dtype in self.outputs
-        ]
+    def run(self, operands: Operands, hint: Hint | None = None) -> tuple[Results, Tensor]:
+        """The guess is the scratch memory, where each program has recorded the value that it assumed."""
+        results: Results = {}
+        for quantity, shape, strides, dtype in self.layouts:
+            results[quantity] = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
         scratch = self.no_scratch.new_empty(self.scratch_size) if self.scratch_size else self.no_scratch
-        tensors, divisor = self._launch(operands, outputs, scratch, hint, self.no_upstream, FORWARD)
+        values = operands.values()
+        denominator, *parameters = self.numbers((*values, 1.0))
+        tensors = (*compress(values, self.is_tensor), *results.values())
+        state = self.no_scratch if hint is None else hint.on(self.device)
+        arguments = (
+            tensors,
+            scratch,
+            state,
+            self.no_upstream,
+            FORWARD,
+            denominator * self.unit,
+            *parameters,
+            *self.static,
+        )
+        device.launch(sweep_kernel, self.programs, self.warps, self.device, arguments, self.binaries)
         if self.finish_programs:
-            arguments = (tensors, scratch, divisor, *self.finish_static)
+            arguments = (tensors, scratch, denominator * self.unit, *self.finish_static)
             device.launch(finish_kernel, self.finish_programs, 4, self.device, arguments, self.finish_binaries)
-        return outputs, scratch
+        return results, scratch
 
-    def backward(
-        self, operands: Operands, upstream: Tensor, early: tuple[list[Tensor], Tensor, Tensor] | None
-    ) -> list[Tensor]:
-        """The elementwise gradients. `early` is those from `forward`, with its record and the hint."""
+    def settle(self, operands: Operands, upstream: Tensor, early: Early | None) -> Results:
+        record: Operand
         if early is None:
-            layouts = [self.outputs[i] for i in self.elementwise]
-            gradients = [torch.empty_strided(*layout, dtype=dtype, device=self.device) for *layout, dtype in layouts]
-            record, hint, phase = self.no_scratch, self.no_scratch, RECOMPUTE
+            gradients, record, state, phase = Results(), self.no_scratch, self.no_scratch, RECOMPUTE
+            for quantity, shape, strides, dtype in self.elementwise:
+                gradients[quantity] = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
         else:
-            (gradients, record, hint), phase = early, CHECK
-        outputs = self.no_outputs.copy()
-        for i, gradient in zip(self.elementwise, gradients, strict=True):
-            outputs[i] = gradient
-        self._launch(operands, outputs, record, hint, upstream, phase)
+            gradients, record, state, phase = early.gradients, early.guess, early.hint.on(self.device), CHECK
+        values = operands.values()
+        denominator, *parameters = self.numbers((*values, 1.0))
+        tensors = (*compress(values, self.is_tensor), *map(gradients.get, self.quantities, self.no_outputs))
+        arguments = (tensors, record, state, upstream, phase, denominator * self.unit, *parameters, *self.static)
+        device.launch(sweep_kernel, self.programs, self.warps, self.device, arguments, self.binaries)
         return gradients
 
-    def _launch(
-        self,
-        operands: Operands,
-        outputs: list[Tensor],
-        scratch: Tensor,
-        hint: Tensor | None,
-        upstream: Tensor,
-        phase: int,
-    ) -> tuple[tuple[Tensor, ...], float]:
-        tensors = (*[operands[slot] for slot in self.slots], *outputs)
-        numbers = [value if type(value) is float else 1.0 for value in operands[DENOMINATOR:UPSTREAM]]
-        numbers[0] *= self.divisor
-        hint = self.no_scratch if hint is None else hint
-        arguments = (tensors, scratch, hint, upstream, phase, *numbers, *self.static)
-        device.launch(sweep_kernel, self.programs, self.warps, self.device, arguments, self.binaries)
-        return tensors, numbers[0]
+
+def _number(quantity: Quantity) -> int:
+    return slots.PARAMETER.value + quantity if isinstance(quantity, int) else getattr(slots, quantity.upper()).value
 
 
 def _itemsize(job: Job, operands: Operands, order: list[int]) -> int:
     """Bytes per element, for tile size and vector width: those of the narrower input, or 2 for a lone mask."""
     if job.dtype == torch.float64:
         return 8
-    if job.extents[TARGET] is None:
-        return 2 if job.extents[WEIGHTS] is None else 4
+    if operands.target is None:
+        return 2 if operands.weights is None else 4
     # A thread keeps each parameter that varies within its vector, all that the formula derives from it, and the sum of
     # its gradient. With four of these or more, eight lanes would spill registers.
     fastest = [axis for axis in order if job.shape[axis] > 1][-1:]
-    varying = [slot for slot in PARAMETERS for axis in fastest if (job.extents[slot] or job.shape)[axis] > 1]
-    varying = [slot for slot in varying if job.extents[slot] not in (None, job.shape)]
+    extents = {i: extent_of(x, len(order)) for i, x in enumerate(operands.parameters) if isinstance(x, Tensor)}
+    varying = [i for i, extent in extents.items() for axis in fastest if extent[axis] > 1 and extent != job.shape]
     if len(varying) + sum(output.quantity in varying for output in job.outputs) >= 4:
         return 4
-    return 2 if any(x is not None and x.element_size() == 2 for x in operands[:MASK]) else 4
+    return 2 if any(x is not None and x.element_size() == 2 for x in (operands.y_pred, operands.target)) else 4

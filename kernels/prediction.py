@@ -1,7 +1,7 @@
 """Predict the upstream gradient on the device, so that forward can write the finished gradient.
 
 The hint is four float64 numbers: the value expected next (NaN for none), the last value seen, how often that came
-in a row, and how long a run it takes to be believed. `fusedloss/engine/hints.py` keeps the same rule for the host.
+in a row, and how long a run it takes to be believed. `fusedloss/core/hints.py` keeps the same rule for the host.
 """
 
 import triton

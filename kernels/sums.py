@@ -18,17 +18,13 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from . import job
 from .elementary import float_type, narrow
+from .slots import DENOMINATOR, LOSS, WEIGHTS
 from .tiles import address, inside_box, unpack
 
 if TYPE_CHECKING:
     from .launch import Spec
 
-WEIGHTS = tl.constexpr(job.WEIGHTS)
-DENOMINATOR = tl.constexpr(job.DENOMINATOR)
-LOSS = tl.constexpr(job.LOSS)
-COUNT = tl.constexpr(job.COUNT)
 # Sums of at most this many float32 terms need no float64 to stay accurate.
 SHORT_SUM = tl.constexpr(256)
 
@@ -125,8 +121,8 @@ def add_lanes(lanes: tl.tuple, frame: tl.tuple, TILING: tl.constexpr, SPEC: tl.c
         partial = unpack(lanes[SLICES[i]], frame, TILING) if TILING.packed else lanes[SLICES[i]]
         if SPEC.long_slices:
             partial = partial.to(tl.float64)
-        for axis in tl.static_range(len(TILING.block)):
-            if TILING.walked[axis] and TILING.block[axis] > 1:
+        for axis in tl.static_range(len(TILING.box)):
+            if TILING.walked[axis] and TILING.box[axis] > 1:
                 partial = tl.sum(partial, axis, keep_dims=True)
         sums += (partial,)
     return sums
@@ -135,10 +131,7 @@ def add_lanes(lanes: tl.tuple, frame: tl.tuple, TILING: tl.constexpr, SPEC: tl.c
 @triton.jit
 def store_sums(
     sums: tl.tuple,
-    tensors: tl.tuple,
-    strides: tl.tuple,
-    frame: tl.tuple,
-    corner: tl.tuple,
+    view: tl.tuple,
     scratch: tl.tensor,
     span: tl.tensor,
     splits: tl.tensor,
@@ -146,6 +139,7 @@ def store_sums(
     SPEC: tl.constexpr,
 ) -> None:
     """Store a program's sums: as results if they are complete, and as partial sums if not."""
+    tensors, strides, frame, corner = view
     TILING: tl.constexpr = SPEC.tilings[0]
     TOTALS: tl.constexpr = SPEC.totals
     SLICES: tl.constexpr = SPEC.slices
@@ -176,41 +170,41 @@ def _finish(
     tensors: tl.tuple,
     partials: tl.tensor,
     span: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
+    entries: tl.tensor,
+    terms: tl.tensor,
     divisor: tl.tensor,
-    ROWS: tl.constexpr,
+    ENTRIES: tl.constexpr,
     GROUP: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
-    COLUMNS: tl.constexpr = 2048 // ROWS
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    TERMS: tl.constexpr = 2048 // ENTRIES
+    entry = tl.program_id(0).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)
     sums: tl.tuple = ()
     for i in tl.static_range(len(GROUP)):
-        lanes = tl.zeros((ROWS, COLUMNS), tl.float64)
+        lanes = tl.zeros((ENTRIES, TERMS), tl.float64)
         first = tl.full((), 0, tl.int32)
-        while first < columns:
-            column = first + tl.arange(0, COLUMNS)[None, :]
-            mask = (row[:, None] < rows) & (column < columns)
-            lanes += tl.load(partials + i * span + row[:, None] * columns + column, mask=mask, other=0)
-            first += COLUMNS
+        while first < terms:
+            term = first + tl.arange(0, TERMS)[None, :]
+            mask = (entry[:, None] < entries) & (term < terms)
+            lanes += tl.load(partials + i * span + entry[:, None] * terms + term, mask=mask, other=0)
+            first += TERMS
         sums += (tl.sum(lanes, 1),)
-    _store_results(sums, tensors, row, row < rows, divisor, GROUP, SPEC)
+    _store_results(sums, tensors, entry, entry < entries, divisor, GROUP, SPEC)
 
 
-@triton.jit(do_not_specialize=["span", "programs", "rows", "splits"])
+@triton.jit(do_not_specialize=["span", "programs", "entries", "splits"])
 def finish_kernel(
     tensors: tl.tuple,
     scratch: tl.tensor,
     divisor: tl.float64,
     span: tl.int64,
     programs: tl.int64,
-    rows: tl.int64,
+    entries: tl.int64,
     splits: tl.int32,
-    ROWS: tl.constexpr,
+    ENTRIES: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
-    """Add up the partial sums: `programs` for each total, and `splits` for each of a slice's `rows` entries."""
+    """Add up the partial sums: `programs` for each total, and `splits` for each of a slice's `entries`."""
     TOTALS: tl.constexpr = SPEC.totals
     SLICES: tl.constexpr = SPEC.slices
     exact_divisor = tl.full((), divisor, tl.float64)
@@ -220,4 +214,4 @@ def finish_kernel(
     if len(SLICES) > 0:
         if splits > 1:
             partials = scratch + (1 + len(TOTALS)) * programs
-            _finish(tensors, partials, span, rows, splits, exact_divisor, ROWS, SLICES, SPEC)
+            _finish(tensors, partials, span, entries, splits, exact_divisor, ENTRIES, SLICES, SPEC)

@@ -1,29 +1,17 @@
 """The fused pass: one kernel for loss, mask, weights, reduction and gradients, for every family.
 
-`launch.Spec` tells it at compile time which slots of `job.py` are filled and which quantities to produce.
+`launch.Spec` tells it at compile time which of the `slots` are filled and which quantities to produce.
 A `view` is (tensors, strides, frame, corner): all that it takes to find one tile of any operand.
 """
 
 import triton
 import triton.language as tl
 
-from . import job, prediction
+from . import prediction
 from .elementary import INF, both, float_type, narrow
+from .slots import COUNT, CUT, DENOMINATOR, ITEMS, LOSS, MASK, MEAN, PARAMETER, TARGET, UPSTREAM, WEIGHTS, Y_PRED
 from .sums import add_lanes, factorize, lane_type, loss_term, store_sums
 from .tiles import address, advance, box_frame, corner_of, count_tiles, inside, locate, make_frame
-
-PRED = tl.constexpr(job.PRED)
-TARGET = tl.constexpr(job.TARGET)
-MASK = tl.constexpr(job.MASK)
-WEIGHTS = tl.constexpr(job.WEIGHTS)
-DENOMINATOR = tl.constexpr(job.DENOMINATOR)
-PARAMETER = tl.constexpr(job.PARAMETERS.start)
-UPSTREAM = tl.constexpr(job.UPSTREAM)
-CENTER = tl.constexpr(job.CENTER)
-ITEMS = tl.constexpr(job.ITEMS)
-CUT = tl.constexpr(job.CUT)
-LOSS = tl.constexpr(job.LOSS)
-COUNT = tl.constexpr(job.COUNT)
 
 
 @triton.jit
@@ -40,34 +28,37 @@ def _hold(view: tl.tuple, parameters: tl.tuple, TILING: tl.constexpr, SPEC: tl.c
     """For each slot, the value that holds throughout a program's walk; a neutral one if the slot is empty."""
     DTYPE: tl.constexpr = float_type(SPEC.double)
     held: tl.tuple = ()
-    for slot in tl.static_range(CUT):
-        if SPEC.steady[slot]:
+    for slot in tl.static_range(LOSS):
+        if slot == CUT and SPEC.inputs[CUT] is not None:
+            cut = view[0][SPEC.inputs[CUT].position]
+            held += ((tl.load(cut).to(DTYPE), tl.load(cut + 1).to(DTYPE), tl.load(cut + 2).to(DTYPE)),)
+        elif SPEC.steady[slot]:
             held += (_load(view, tl.full((), 1, tl.int1), slot, TILING, SPEC),)
-        elif PARAMETER <= slot and slot < UPSTREAM:
+        elif slot >= PARAMETER:
             held += (tl.full((), parameters[slot - PARAMETER], tl.float64),)
         else:
-            held += (tl.full((), 0 if slot == PRED or slot == TARGET or slot == CENTER else 1, DTYPE),)
-    if SPEC.inputs[CUT] is not None:
-        for i in tl.static_range(3):
-            held += (tl.load(view[0][SPEC.inputs[CUT].position] + i).to(DTYPE),)
+            held += (tl.full((), 0 if slot == Y_PRED or slot == TARGET or slot == MEAN else 1, DTYPE),)
     return held
 
 
 @triton.jit
 def _read(held: tl.tuple, view: tl.tuple, TILING: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
-    """One tile of each slot before ITEMS, as it is stored. Each element's share in CVaR's tail follows them."""
+    """One tile of each slot, as it is stored. In place of the items it has their shares in CVaR's tail."""
     always = tl.full((), 1, tl.int1)
     share = held[ITEMS]
     if SPEC.inputs[ITEMS] is not None:
-        item = (share if SPEC.steady[ITEMS] else _load(view, always, ITEMS, TILING, SPEC)).to(held[CUT].dtype)
-        share = tl.where(item < held[CUT], 0, tl.where(item == held[CUT], held[CUT + 2], held[CUT + 1]))
+        threshold, above, at = held[CUT]
+        item = (share if SPEC.steady[ITEMS] else _load(view, always, ITEMS, TILING, SPEC)).to(threshold.dtype)
+        share = tl.where(item < threshold, 0, tl.where(item == threshold, at, above))
     values: tl.tuple = ()
-    for slot in tl.static_range(ITEMS):
-        if SPEC.inputs[slot] is None or SPEC.steady[slot]:
+    for slot in tl.static_range(LOSS):
+        if slot == ITEMS:
+            values += (share,)
+        elif SPEC.inputs[slot] is None or SPEC.steady[slot]:
             values += (held[slot],)
         else:
             values += (_load(view, share != 0 if SPEC.sparse and slot <= WEIGHTS else always, slot, TILING, SPEC),)
-    return values + (share,)
+    return values
 
 
 @triton.jit
@@ -85,7 +76,7 @@ def _evaluate(
     """Evaluate one tile: store its elementwise quantities, and add the others to `totals`."""
     DTYPE: tl.constexpr = float_type(SPEC.double)
     _, _, frame, corner = view
-    r = values[TARGET].to(DTYPE) - values[PRED].to(DTYPE)
+    r = values[TARGET].to(DTYPE) - values[Y_PRED].to(DTYPE)
     unmasked = values[MASK] != 0
     weight = values[WEIGHTS].to(DTYPE)
     # A sum of weights may lie beyond float32's range.
@@ -99,7 +90,7 @@ def _evaluate(
             low = tl.full((), SPEC.domains[i][0], DTYPE)
             high = tl.full((), SPEC.domains[i][1], DTYPE)
             r += tl.where((value >= low) & (value <= high), 0, INF - INF)
-    curve = FORMULA(r, *parameters, SPEC.rough)
+    curve = FORMULA(r, *parameters, SPEC.half)
 
     within = inside(frame, corner, None, TILING)
     # The weight's share comes before the upstream gradient, which would overflow over a sum of tiny weights.
@@ -116,15 +107,15 @@ def _evaluate(
             term = tl.where(kept, loss_term(weight, curve[0], unit, SPEC), 0)
         elif SPEC.outputs[i].quantity == LOSS:
             term = tl.where(kept, weight * curve[0], 0)
-            if SPEC.ranked:
+            if SPEC.marks_masked:
                 term = tl.where(unmasked, term, -INF)
         elif SPEC.outputs[i].quantity == COUNT:
             term = tl.where(live, weight if SPEC.counts_weights else tl.full((), 1, DTYPE), 0)
         elif SPEC.outputs[i].quantity == WEIGHTS:
-            excess = curve[0] - values[CENTER].to(DTYPE)
+            excess = curve[0] - values[MEAN].to(DTYPE)
             counted = kept | both(tl.abs(curve[0]) < INF, live)
             term = tl.where(counted, gain * (excess * unit / scaled_denominator), 0)
-        elif SPEC.outputs[i].quantity == PRED:
+        elif SPEC.outputs[i].quantity == Y_PRED:
             term = tl.where(kept, portion * -gain * curve[1], 0)
         elif SPEC.outputs[i].quantity == TARGET:
             term = tl.where(kept, portion * gain * curve[1], 0)
@@ -219,7 +210,7 @@ def sweep_kernel(
     sums, corner = _walk(operands, frame, origin, splits, FORMULA, BULK, SPEC)
     if BULK.whole:
         EDGE: tl.constexpr = SPEC.tilings[1]
-        start = count_tiles(frame, origin, BULK)[0][BULK.cut].to(tl.int64) * frame[1][BULK.cut]
+        start = count_tiles(frame, origin, BULK)[0][BULK.edge_axis].to(tl.int64) * frame[1][BULK.edge_axis]
         if tl.program_id(0) % splits < count_tiles(make_frame(sizes, rows[1], EDGE), start, EDGE)[1]:
             more, _ = _walk(operands, make_frame(sizes, rows[1], EDGE), start, splits, FORMULA, EDGE, SPEC)
             joined: tl.tuple = ()
@@ -228,4 +219,4 @@ def sweep_kernel(
             sums = joined
 
     if phase == prediction.FORWARD:
-        store_sums(sums, tensors, strides, box_frame(sizes, BULK), corner, scratch, span, splits, exact_divisor, SPEC)
+        store_sums(sums, (tensors, strides, box_frame(sizes, BULK), corner), scratch, span, splits, exact_divisor, SPEC)

@@ -1,7 +1,7 @@
 """Addressing inside a kernel: which tile a program is at, and where an operand's part of it lies.
 
 `geometry.py` describes the two kinds of tile, and encodes the sizes and strides that arrive here. A `frame` is what
-all tiles of a region have in common: (the problem's sizes, a tile's extents, each lane's coordinates in a tile). A
+all tiles of a region have in common: (the problem's sizes, a tile's lengths, each lane's coordinates in a tile). A
 `corner` is the coordinates of one tile's first element.
 """
 
@@ -27,8 +27,8 @@ def _range(LENGTH: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _along(AXIS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     """Each lane's coordinate along one axis of a box."""
-    index = _range(TILING.block[AXIS], TILING.vector)
-    for axis in tl.static_range(len(TILING.block)):
+    index = _range(TILING.box[AXIS], TILING.vector)
+    for axis in tl.static_range(len(TILING.box)):
         if axis != AXIS:
             index = tl.expand_dims(index, axis)
     return index
@@ -37,48 +37,48 @@ def _along(AXIS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
 @triton.jit
 def box_frame(encoded_sizes: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
     """The frame of a tile that is a tensor with one axis for each of the problem's."""
-    LAST: tl.constexpr = len(TILING.block) - 1
+    LAST: tl.constexpr = len(TILING.box) - 1
     sizes: tl.tuple = ()
-    extents: tl.tuple = ()
+    lengths: tl.tuple = ()
     lanes: tl.tuple = ()
     for axis in tl.static_range(LAST + 1):
         sizes += (decode(encoded_sizes[axis], TILING.multiple if axis == LAST else 1),)
-        extents += (tl.full((), TILING.block[axis], tl.int32),)
+        lengths += (tl.full((), TILING.box[axis], tl.int32),)
         lanes += (_along(axis, TILING),)
-    return sizes, extents, lanes
+    return sizes, lengths, lanes
 
 
 @triton.jit
 def make_frame(encoded_sizes: tl.tuple, encoded_rows: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
-    sizes, extents, lanes = box_frame(encoded_sizes, TILING)
-    CUT: tl.constexpr = TILING.cut
+    sizes, lengths, lanes = box_frame(encoded_sizes, TILING)
+    EDGE_AXIS: tl.constexpr = TILING.edge_axis
     if TILING.packed:
         # These are the only divisions that a lane makes: all tiles are whole rows, so all have the same coordinates.
         index = tl.arange(0, TILING.packed).to(tl.uint32)
-        packed_extents: tl.tuple = ()
+        packed_lengths: tl.tuple = ()
         packed_lanes: tl.tuple = ()
-        for axis in tl.static_range(len(TILING.block) - 1, CUT, -1):
+        for axis in tl.static_range(len(TILING.box) - 1, EDGE_AXIS, -1):
             size = sizes[axis].to(tl.uint32)
-            packed_extents = (size.to(tl.int32),) + packed_extents
+            packed_lengths = (size.to(tl.int32),) + packed_lengths
             packed_lanes = ((index % size).to(tl.int32),) + packed_lanes
             index = index // size
-        packed_extents = extents[:CUT] + (decode(encoded_rows, 1).to(tl.int32),) + packed_extents
-        return sizes, packed_extents, lanes[:CUT] + (index.to(tl.int32),) + packed_lanes
+        packed_lengths = lengths[:EDGE_AXIS] + (decode(encoded_rows, 1).to(tl.int32),) + packed_lengths
+        return sizes, packed_lengths, lanes[:EDGE_AXIS] + (index.to(tl.int32),) + packed_lanes
     else:
-        return sizes, extents, lanes
+        return sizes, lengths, lanes
 
 
 @triton.jit
 def count_tiles(frame: tl.tuple, start: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
-    """How many tiles lie along each axis, and along all the walked ones. On the cut axis they begin at `start`."""
-    sizes, extents, _ = frame
+    """How many tiles lie along each axis, and along all the walked ones. On the edge axis they begin at `start`."""
+    sizes, lengths, _ = frame
     counts: tl.tuple = ()
     steps = tl.full((), 1, tl.int32)
-    for axis in tl.static_range(len(TILING.block)):
-        size = sizes[axis] - (start if axis == TILING.cut else 0)
-        if not (TILING.whole and axis == TILING.cut):
-            size += extents[axis] - 1
-        count = (size.to(tl.uint64) // extents[axis].to(tl.uint64)).to(tl.int32)
+    for axis in tl.static_range(len(TILING.box)):
+        size = sizes[axis] - (start if axis == TILING.edge_axis else 0)
+        if not (TILING.whole and axis == TILING.edge_axis):
+            size += lengths[axis] - 1
+        count = (size.to(tl.uint64) // lengths[axis].to(tl.uint64)).to(tl.int32)
         counts += (count,)
         if TILING.walked[axis]:
             steps *= count
@@ -89,7 +89,7 @@ def count_tiles(frame: tl.tuple, start: tl.tensor, TILING: tl.constexpr) -> tl.t
 def locate(kept: tl.tensor, walked: tl.tensor, counts: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
     """A tile's index along each axis, from one flat index over the kept axes and one over the walked axes."""
     place: tl.tuple = ()
-    for axis in tl.static_range(len(TILING.block) - 1, -1, -1):
+    for axis in tl.static_range(len(TILING.box) - 1, -1, -1):
         # A region may be empty, and then nothing is read at the place that this gives.
         count = tl.maximum(counts[axis], 1)
         if TILING.walked[axis]:
@@ -106,9 +106,9 @@ def advance(place: tl.tuple, step: tl.tuple, counts: tl.tuple, TILING: tl.conste
     """Add `step` along the walked axes, with carries."""
     moved: tl.tuple = ()
     carry = 0
-    for axis in tl.static_range(len(TILING.block) - 1, -1, -1):
+    for axis in tl.static_range(len(TILING.box) - 1, -1, -1):
         index = place[axis]
-        if TILING.walked[axis] and axis <= TILING.cut:
+        if TILING.walked[axis] and axis <= TILING.edge_axis:
             index += step[axis] + carry
             if axis > 0:
                 carry = (index >= counts[axis]).to(tl.int32)
@@ -120,11 +120,11 @@ def advance(place: tl.tuple, step: tl.tuple, counts: tl.tuple, TILING: tl.conste
 @triton.jit
 def corner_of(place: tl.tuple, frame: tl.tuple, start: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
     corner: tl.tuple = ()
-    for axis in tl.static_range(len(TILING.block)):
-        if axis > TILING.cut:
+    for axis in tl.static_range(len(TILING.box)):
+        if axis > TILING.edge_axis:
             corner += (tl.full((), 0, tl.int64),)
         else:
-            corner += (place[axis].to(tl.int64) * frame[1][axis] + (start if axis == TILING.cut else 0),)
+            corner += (place[axis].to(tl.int64) * frame[1][axis] + (start if axis == TILING.edge_axis else 0),)
     return corner
 
 
@@ -137,30 +137,30 @@ def _in_whole_vectors(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _packed_length(rows: tl.tensor, frame: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
     """The elements in this many rows of a packed tile."""
-    CUT: tl.constexpr = TILING.cut
-    for axis in tl.static_range(CUT + 1, len(TILING.block)):
+    EDGE_AXIS: tl.constexpr = TILING.edge_axis
+    for axis in tl.static_range(EDGE_AXIS + 1, len(TILING.box)):
         rows *= frame[1][axis]
     return _in_whole_vectors(rows, TILING.vector)
 
 
 @triton.jit
-def _extent_inside(frame: tl.tuple, corner: tl.tuple, AXIS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
-    sizes, extents, _ = frame
-    if TILING.whole and AXIS == TILING.cut:
-        return extents[AXIS]
+def _length_inside(frame: tl.tuple, corner: tl.tuple, AXIS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    sizes, lengths, _ = frame
+    if TILING.whole and AXIS == TILING.edge_axis:
+        return lengths[AXIS]
     else:
-        return tl.minimum(sizes[AXIS] - corner[AXIS], extents[AXIS]).to(tl.int32)
+        return tl.minimum(sizes[AXIS] - corner[AXIS], lengths[AXIS]).to(tl.int32)
 
 
 @triton.jit
 def inside_box(frame: tl.tuple, corner: tl.tuple, ACCESS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
-    LAST: tl.constexpr = len(TILING.block) - 1
+    LAST: tl.constexpr = len(TILING.box) - 1
     mask = tl.full((), 1, tl.int1)
     for axis in tl.static_range(LAST + 1):
-        if (True if ACCESS is None else ACCESS.moves[axis]) and TILING.block[axis] > 1:
-            if not (TILING.whole and axis == TILING.cut):
-                extent = _extent_inside(frame, corner, axis, TILING)
-                mask &= frame[2][axis] < _in_whole_vectors(extent, TILING.multiple if axis == LAST else 1)
+        if (True if ACCESS is None else ACCESS.moves[axis]) and TILING.box[axis] > 1:
+            if not (TILING.whole and axis == TILING.edge_axis):
+                length = _length_inside(frame, corner, axis, TILING)
+                mask &= frame[2][axis] < _in_whole_vectors(length, TILING.multiple if axis == LAST else 1)
     return mask
 
 
@@ -169,8 +169,8 @@ def inside(frame: tl.tuple, corner: tl.tuple, ACCESS: tl.constexpr, TILING: tl.c
     """Which lanes lie within the problem, along the axes where a tensor moves, or along all if ACCESS is None."""
     if not TILING.packed:
         return inside_box(frame, corner, ACCESS, TILING)
-    elif True if ACCESS is None else ACCESS.moves[TILING.cut]:
-        rows = _extent_inside(frame, corner, TILING.cut, TILING)
+    elif True if ACCESS is None else ACCESS.moves[TILING.edge_axis]:
+        rows = _length_inside(frame, corner, TILING.edge_axis, TILING)
         return tl.arange(0, TILING.packed) < _packed_length(rows, frame, TILING)
     else:
         return tl.full((), 1, tl.int1)
@@ -183,7 +183,7 @@ def address(
     """Pointers to an operand's part of a tile. In a box they have size 1 along the axes where it is broadcast."""
     OFFSET: tl.constexpr = tl.int64 if ACCESS.far else tl.int32
     offsets = tl.full((), 0, OFFSET)
-    STRIDED_AXES: tl.constexpr = TILING.cut if ACCESS.dense else len(TILING.block)
+    STRIDED_AXES: tl.constexpr = TILING.edge_axis if ACCESS.dense else len(TILING.box)
     for axis in tl.static_range(STRIDED_AXES):
         if ACCESS.moves[axis]:
             if axis == ACCESS.contiguous:
@@ -191,13 +191,13 @@ def address(
             else:
                 stride = decode(strides[axis], ACCESS.multiple)
             pointer += corner[axis] * stride
-            if TILING.block[axis] > 1:
+            if TILING.box[axis] > 1:
                 if axis == ACCESS.contiguous:
                     offsets += frame[2][axis]
                 else:
                     offsets += frame[2][axis] * stride.to(OFFSET)
     if ACCESS.dense:
-        pointer += _packed_length(corner[TILING.cut], frame, TILING)
+        pointer += _packed_length(corner[TILING.edge_axis], frame, TILING)
         offsets += _range(TILING.packed, TILING.vector)
     return pointer + offsets
 
@@ -205,13 +205,13 @@ def address(
 @triton.jit
 def unpack(values: tl.tensor, frame: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
     """A packed tile's values in the shape of its box, with 0 where the box is larger."""
-    _, extents, _ = frame
-    index = tl.full(TILING.block, 0, tl.int32)
-    present = tl.full(TILING.block, 1, tl.int1)
-    CUT: tl.constexpr = TILING.cut
-    for axis in tl.static_range(CUT, len(TILING.block)):
+    _, lengths, _ = frame
+    index = tl.full(TILING.box, 0, tl.int32)
+    present = tl.full(TILING.box, 1, tl.int1)
+    EDGE_AXIS: tl.constexpr = TILING.edge_axis
+    for axis in tl.static_range(EDGE_AXIS, len(TILING.box)):
         lanes = _along(axis, TILING)
-        index = index * extents[axis] + lanes
-        present &= lanes < extents[axis]
+        index = index * lengths[axis] + lanes
+        present &= lanes < lengths[axis]
     gathered = tl.gather(values, tl.ravel(tl.where(present, index, 0)), 0)
-    return tl.where(present, tl.reshape(gathered, TILING.block), 0)
+    return tl.where(present, tl.reshape(gathered, TILING.box), 0)

@@ -14,7 +14,7 @@ import torch
 
 
 class Config(NamedTuple):
-    block: int  # elements in a tile
+    lanes: int  # of a tile
     warps: int
     programs: int  # the grid, where the problem is large enough to fill it
 

@@ -8,9 +8,9 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import pytest
+from fusedloss.kernels.device import INTERPRETED
 
 from fusedloss.catalog import FAMILIES
-from fusedloss.kernels.device import INTERPRETED
 
 from . import interpreter
 

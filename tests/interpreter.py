@@ -5,14 +5,15 @@ from unittest import mock
 
 from triton.runtime import interpreter
 
-from fusedloss.engine import blocks, dispatch
+from fusedloss import dispatch
+from fusedloss.cpu import blocks
 from fusedloss.kernels import geometry, tuning
 
 
 @contextlib.contextmanager
 def small_tiles():
     """Tiles, grids and CPU blocks so small that a few hundred elements take every path that millions would."""
-    configs = {"default": dict.fromkeys("248", tuning.Config(block=32, warps=1, programs=4))}
+    configs = {"default": dict.fromkeys("248", tuning.Config(lanes=32, warps=1, programs=4))}
     with (
         mock.patch.object(tuning, "CONFIGS", configs),
         tuning.trying({}),

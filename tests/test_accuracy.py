@@ -7,7 +7,7 @@ import mpmath as mp
 import pytest
 import torch
 
-from fusedloss.engine.operators import OPERATORS
+from fusedloss.catalog import FAMILIES
 
 from .families import INF, TEXTBOOK, loss, module, names
 
@@ -153,7 +153,8 @@ def test_long_sums_stay_accurate_and_in_range(magnitude, backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(
     ("family", "parameters"),
-    [(name, p) for name in OPERATORS for p in TEXTBOOK[name][1]] + [("smooth_l1", (1e-3,))],
+    [(name, p) for name, entry in FAMILIES.items() if entry.module.family.operator for p in TEXTBOOK[name][1]]
+    + [("smooth_l1", (1e-3,))],
     ids=str,
 )
 def test_the_torch_operators_that_the_cpu_engine_borrows(family, parameters, dtype):

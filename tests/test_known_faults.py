@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from fusedloss import AdaptiveRobustLoss, functional
-from fusedloss.engine import dispatch
+from fusedloss import AdaptiveRobustLoss, dispatch, functional
 from fusedloss.kernels import tuning
 
 from .conftest import INTERPRETED

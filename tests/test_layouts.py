@@ -6,9 +6,9 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-
 from fusedloss.kernels.geometry import opaque
 from fusedloss.kernels.tiles import decode
+
 from fusedloss.testing import assert_matches_reference
 
 from . import ptx

@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from fusedloss.engine import blocked
-from fusedloss.engine.hints import HostHint
+from fusedloss.core.hints import HostHint
+from fusedloss.cpu import sweep as cpu
 from fusedloss.kernels import device as kernels
 
 from . import ptx
@@ -99,14 +99,14 @@ def test_a_steady_backward_on_the_cpu_computes_nothing(upstream, monkeypatch):
     for _ in range(2):
         expected = torch.autograd.grad(loss(y_pred, target) * upstream, y_pred)
     value = loss(y_pred, target) * upstream
-    monkeypatch.setattr(blocked.Sweep, "_run", None)
+    monkeypatch.setattr(cpu.Sweep, "_compute", None)
     assert torch.equal(torch.autograd.grad(value, y_pred)[0], expected[0])
 
 
 def test_the_gradient_is_handed_over_without_a_copy(engine):
     y_pred = torch.randn(4, 3, 5, 5).contiguous(memory_format=torch.channels_last).requires_grad_()
     value = module("huber", backend=engine)(y_pred, torch.randn(4, 3, 5, 5))
-    address = value.grad_fn.early[0][0][0].data_ptr()
+    address = value.grad_fn.early.gradients["y_pred"].data_ptr()
     value.backward()
     assert y_pred.grad.data_ptr() == address
     assert y_pred.grad.stride() == y_pred.stride()

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from fusedloss.engine import probes
+from fusedloss.core import probes
 
 X = torch.ones(2)
 
@@ -83,6 +83,17 @@ def test_nested_forward_ad():
     with forward_ad.dual_level(), torch.inference_mode(False), forward_ad._set_fwd_grad_enabled(False):
         with probes.nested_forward_ad():
             assert forward_ad.unpack_dual(forward_ad.make_dual(X, X) * 2).tangent.tolist() == [2, 2]
+
+
+def test_eager_apply():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, upstream: 5 * upstream)
+
+    leaf = X.clone().requires_grad_()
+    value = probes.eager_apply(Doubled)(leaf)
+    value.sum().backward()
+    assert (value.tolist(), leaf.grad.tolist()) == ([2, 2], [5, 5])
 
 
 def test_never_compiled():

@@ -7,8 +7,11 @@ import random
 import pytest
 import torch
 
+from fusedloss import families
 from fusedloss.catalog import FAMILIES
-from fusedloss.engine import calls, families
+from fusedloss.features import calls
+from fusedloss.problem.inputs import Inputs
+from fusedloss.reference.analytic import arithmetic
 
 from .families import INF, TEXTBOOK, loss, module, names, usual
 from .test_accuracy import bound, exact, residuals
@@ -80,7 +83,7 @@ def assert_within_bounds(name, rows, found):
 def evaluate(name, r, parameters, backend):
     """ρ and its gradients by r and by the parameters that are tensors."""
     variables = [x.clone().requires_grad_() if isinstance(x, torch.Tensor) else x for x in (r, *parameters)]
-    inputs = [torch.zeros_like(r), variables[0], None, None, "weights", *variables[1:], *[0.0] * (name == "adaptive")]
+    inputs = Inputs(torch.zeros_like(r), variables[0], parameters=(*variables[1:], *[0.0] * (name == "adaptive")))
     rho = calls.loss(CURVES[name], inputs, "none", None, None, backend)
     return rho, *torch.autograd.grad(rho, [x for x in variables if isinstance(x, torch.Tensor)], torch.ones_like(rho))
 
@@ -137,8 +140,8 @@ def test_the_bounds_hold_under_inductor(dtype):
         results = {}
         for name, (_, r, *parameters) in inputs.items():
             offset = [0.0] * (name == "adaptive")
-            by_tensor = CURVES[name].formula(r, *parameters, *offset)[: 2 + len(parameters)]
-            by_number = CURVES[name].formula(r, *rows[name][0][1:], *offset)[:2] if parameters else ()
+            by_tensor = CURVES[name].formula(r, *parameters, *offset, arithmetic())[: 2 + len(parameters)]
+            by_number = CURVES[name].formula(r, *rows[name][0][1:], *offset, arithmetic())[:2] if parameters else ()
             results[name] = [part() for part in by_tensor], [part() for part in by_number]
         r = inputs["log_cosh"][1]
         return results, loss("log_cosh", torch.zeros_like(r), r, reduction="none")

@@ -1,4 +1,4 @@
-"""Fit the polynomial tables. Run `python tools/fit_tables.py > kernels/tables.py`."""
+"""Fit the polynomial tables. Run `python tools/fit_tables.py > fusedloss/core/tables.py`."""
 
 import textwrap
 from collections.abc import Callable

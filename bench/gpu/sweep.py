@@ -1,4 +1,4 @@
-"""Find the best block size, warps and grid for each formula and element size on this GPU.
+"""Find the best tile size, warps and grid for each formula and element size on this GPU.
 
 Candidates are screened in parallel, and then timed by graph replay. A winner is timed again, and then tested on more
 layouts. Only what passes all that is written to the table.
@@ -16,15 +16,14 @@ import torch
 from torch import Tensor
 
 import fusedloss
-from fusedloss import parallel
+from fusedloss import dispatch, parallel
 from fusedloss.catalog import FAMILIES
-from fusedloss.engine import dispatch
 from fusedloss.kernels import device as launcher
 from fusedloss.kernels import tuning
-from fusedloss.kernels.tuning import Config, Table
 from fusedloss.testing import assert_matches_reference
 
-from .. import machine, machine_code
+from .. import machine
+from ..analysis import machine_code
 from ..suite import contests
 from ..suite.measure import WARM_STEPS, make_step, outputs, require_equal
 from ..suite.timing import BATCH_SECONDS, Timing, capture, own_stream, race_graphs
@@ -46,19 +45,19 @@ MARGIN = 0.01
 class Trial(NamedTuple):
     formula: str
     itemsize: int
-    config: Config
+    config: tuning.Config
 
     @property
     def entry(self) -> str:
         return f"{self.formula}, {self.itemsize} bytes"
 
     @property
-    def table(self) -> Table:
+    def table(self) -> tuning.Table:
         return {self.formula: {str(self.itemsize): self.config}}
 
 
 @contextlib.contextmanager
-def under(table: Table) -> Iterator[None]:
+def under(table: tuning.Table) -> Iterator[None]:
     """Plan the calls in this block, and no others, with `table`."""
     with tuning.trying(table):
         dispatch.forget()
@@ -109,11 +108,11 @@ def examine(kind: str, layouts: Sequence[str], trial: Trial) -> tuple[str, str]:
 def tilings(default: Trial, kind: str) -> list[Trial]:
     """The candidates that differ in their machine code. A thread loads one, two or four 16-byte vectors."""
     shapes = itertools.product((4, 8), (1, 2, 4)) if kind == "gpu" else [(1, 1)]
-    configs = [default.config._replace(block=32 * w * v * 16 // default.itemsize, warps=w) for w, v in shapes]
+    configs = [default.config._replace(lanes=32 * w * v * 16 // default.itemsize, warps=w) for w, v in shapes]
     return [default._replace(config=config) for config in configs if config != default.config]
 
 
-def _race(trials: Sequence[Trial], layout: str, kind: str) -> dict[Config, Timing]:
+def _race(trials: Sequence[Trial], layout: str, kind: str) -> dict[tuning.Config, Timing]:
     """The device's time for each. All must give the first one's results at this size too."""
     device = machine.device_for(kind)
     module, inputs = _call(trials[0], layout, SIZES[kind][1], device)
@@ -130,7 +129,7 @@ def _race(trials: Sequence[Trial], layout: str, kind: str) -> dict[Config, Timin
     return race_graphs(graphs, device, 5, BATCH_SECONDS / 2)
 
 
-def beats(timings: Mapping[Config, Timing], config: Config, other: Config) -> bool:
+def beats(timings: Mapping[tuning.Config, Timing], config: tuning.Config, other: tuning.Config) -> bool:
     return timings[config].high < timings[other].low * (1 - MARGIN)
 
 
@@ -180,7 +179,7 @@ def main(kind: str, out: Path, jobs: int) -> int:
     torch.cuda.empty_cache()
 
     rows = [row for row in journal.items("tune").values() if "chosen" in row.figures]
-    chosen = [timed[row.item]._replace(config=Config(*map(int, row.figures["chosen"]))) for row in rows]
+    chosen = [timed[row.item]._replace(config=tuning.Config(*map(int, row.figures["chosen"]))) for row in rows]
     winners = {f"retest {t.entry}, {t.config}": t for t in chosen if t not in defaults}
     configs: dict[str, dict[str, dict[str, int]]] = {}
     for formula, itemsize, config in _check(winners, RETESTED, kind, journal, jobs):

@@ -13,7 +13,7 @@ from torch import Tensor
 import fusedloss
 from fusedloss import selection
 from fusedloss.catalog import FAMILIES
-from fusedloss.engine.adaptive import log_partition
+from fusedloss.features.adaptive import log_partition
 
 from . import textbook
 from .cases import ADAPTIVE, CVAR, Case
@@ -57,7 +57,7 @@ def _inputs(case: Case, device: torch.device, shape: Sequence[int] = ()) -> tupl
 
 def parameters(family: str) -> dict[str, float]:
     module = FAMILIES[family].module
-    defaults = module()  # type: ignore[call-arg]
+    defaults = module()
     return {p.name: PARAMETERS.get(p.name, getattr(defaults, p.name)) for p in module.family.parameters}
 
 

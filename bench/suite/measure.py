@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedloss.engine import dispatch
+from fusedloss import dispatch
 from fusedloss.kernels import tuning
 
 from .cases import UPSTREAMS, Case

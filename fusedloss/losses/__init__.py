@@ -1,39 +1,11 @@
 """The losses as modules, with the class names, constructors and call of `torchregress.losses`."""
 
-from .adaptive import AdaptiveRobustLoss
-from .cvar import CVaRLoss
-from .families import (
-    BarronLoss,
-    CauchyLoss,
-    CharbonnierLoss,
-    ExpectileLoss,
-    LogCoshLoss,
-    PseudoHuberLoss,
-    QuantileHuberLoss,
-    QuantileLoss,
-    TukeyBiweightLoss,
-    WeightedHuberLoss,
-    WeightedL1Loss,
-    WeightedMAELoss,
-    WeightedMSELoss,
-    WeightedSmoothL1Loss,
-)
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AdaptiveRobustLoss",
-    "BarronLoss",
-    "CVaRLoss",
-    "CauchyLoss",
-    "CharbonnierLoss",
-    "ExpectileLoss",
-    "LogCoshLoss",
-    "PseudoHuberLoss",
-    "QuantileHuberLoss",
-    "QuantileLoss",
-    "TukeyBiweightLoss",
-    "WeightedHuberLoss",
-    "WeightedL1Loss",
-    "WeightedMAELoss",
-    "WeightedMSELoss",
-    "WeightedSmoothL1Loss",
-]
+from .adaptive import AdaptiveRobustLoss as AdaptiveRobustLoss
+from .cvar import CVaRLoss as CVaRLoss
+from .families import *  # noqa: F403
+
+# A type checker cannot read a computed list, and finds the public names from the imports.
+if not TYPE_CHECKING:
+    __all__ = [name for name in dir() if name.endswith("Loss")]

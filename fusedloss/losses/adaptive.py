@@ -1,29 +1,19 @@
 """The loss that learns its own shape and scale."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..engine import adaptive, checks, dispatch, families
-from ..engine.elementary import widest
-from ..engine.families import Family
-from ..engine.problem import beside
-from ..engine.types import Dim, Group, Normalize, Value
+from .. import dispatch, families
+from ..core import checks
+from ..core.types import Dim, Group, Normalize, Value
+from ..families import Family
+from ..features import adaptive
+from ..problem.inputs import Inputs, beside
 from . import latents
 from .base import ReducedLoss
 from .state import State, overwrite
-
-
-def _brought(data: Tensor, tensor: Tensor) -> Tensor:
-    """A tensor of a module that was left on the CPU, on the device of `data`."""
-    if not tensor.is_cpu or not isinstance(data, Tensor) or data.is_cpu:
-        return tensor
-    if tensor.dim() == 0:
-        return beside(data, tensor)
-    dtype = widest(data.device) if tensor.dtype == torch.float64 else tensor.dtype
-    return tensor.to(data.device, dtype, non_blocking=True)
 
 
 class AdaptiveRobustLoss(ReducedLoss):
@@ -61,7 +51,7 @@ class AdaptiveRobustLoss(ReducedLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         low, high = checks.number("alpha_min", alpha_min), checks.number("alpha_max", alpha_max)
         if not low >= 0:
             raise ValueError(f"alpha_min must be at least 0, below which Z diverges, got {alpha_min!r}")
@@ -137,11 +127,15 @@ class AdaptiveRobustLoss(ReducedLoss):
     def _shown_dtype(self) -> torch.dtype:
         return torch.promote_types(self.latent_alpha.dtype, self.latent_scale.dtype)
 
-    def curve(self) -> tuple[Family, list[Value]]:
-        return families.BARRON, [self.alpha, self.scale]
+    def curve(self) -> tuple[Family, tuple[Value, ...]]:
+        return families.BARRON, (self.alpha, self.scale)
 
-    def terms(self, inputs: list[Any]) -> tuple[Family, list[Value]]:
-        alpha, scale = _brought(inputs[0], self.latent_alpha), _brought(inputs[0], self.latent_scale)
+    def _posed(
+        self, y_pred: Tensor, target: Tensor, mask: Tensor | None, weights: Tensor | None, normalize: Normalize
+    ) -> tuple[Family, Inputs]:
+        alpha, scale = beside(y_pred, self.latent_alpha, True), beside(y_pred, self.latent_scale, True)
         # The transform is a launch, so the call is checked first, with the latents in place of its results.
-        dtype = dispatch.check(families.BARRON, [*inputs, alpha, scale], self.reduction, self.dim, self.backend).dtype
-        return families.BARRON_LIKELIHOOD, list(adaptive.transform(alpha, scale, self._limits, dtype, self.backend))
+        inputs = Inputs(y_pred, target, mask, weights, normalize, (alpha, scale))
+        dtype = dispatch.check(families.BARRON, inputs, self.reduction, self.dim, self.backend).dtype
+        inputs.parameters = adaptive.transform(alpha, scale, self._limits, dtype, self.backend)
+        return families.BARRON_LIKELIHOOD, inputs

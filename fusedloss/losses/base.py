@@ -3,17 +3,19 @@
 import copy
 from collections.abc import Callable, Container
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..engine import calls, checks, dispatch
-from ..engine.families import Family, Parameter
-from ..engine.hints import Hint
-from ..engine.problem import beside
-from ..engine.types import Dim, Group, Normalize, Value
+from .. import dispatch
+from ..core import checks
+from ..core.hints import Hint
+from ..core.types import Dim, Group, Normalize, Value
+from ..families import Family, Parameter
+from ..features import calls
+from ..problem.inputs import Inputs
 from .group import GroupReference
 from .state import State, overwrite
 
@@ -198,22 +200,21 @@ class Loss(nn.Module):
                 shown.append(f"{name}={value!r}")
         return ", ".join(shown)
 
-    def curve(self) -> tuple[Family, list[Value]]:
+    def curve(self) -> tuple[Family, tuple[Value, ...]]:
         """The family of ρ and the current values of its parameters."""
         raise NotImplementedError
 
     def rho(self, r: Tensor) -> Tensor:
         """The loss at each residual r = target - y_pred."""
         family, values = self.curve()
-        inputs = [None, r, None, None, "weights", *(beside(r, value) for value in values)]
-        return dispatch.loss(family, inputs, "none", None, self.backend, None, "r")
+        return dispatch.loss(family, Inputs(None, r, parameters=values, residual_name="r"), "none", None, self.backend)
 
     def psi(self, r: Tensor) -> Tensor:
         """The influence dρ/dr at each residual."""
         if "rho" in self.replaced and "psi" not in self.replaced:
             raise self._ignored(("rho",), "psi")
         family, values = self.curve()
-        return dispatch.psi(family, [None, r, None, None, "weights", *(beside(r, x) for x in values)], self.backend)
+        return dispatch.psi(family, Inputs(None, r, parameters=values, residual_name="r"), self.backend)
 
 
 class ReducedLoss(Loss):
@@ -223,15 +224,26 @@ class ReducedLoss(Loss):
     dim: Dim
     normalize: Normalize
 
-    def __init__(self, reduction: str, dim: Dim, normalize: Normalize, group: Group, backend: str) -> None:
+    def __init__(
+        self,
+        reduction: str = "mean",
+        *,
+        dim: Dim = None,
+        normalize: Normalize = "weights",
+        group: Group = None,
+        backend: str = "auto",
+    ) -> None:
         super().__init__()
         checks.options(reduction, dim, normalize, group, backend)
         self.reduction, self.dim, self.normalize, self.group, self.backend = reduction, dim, normalize, group, backend
         self._hint = Hint()
 
-    def terms(self, inputs: list[Any]) -> tuple[Family, list[Value]]:
-        """The family and parameters of what is summed."""
-        return self.curve()
+    def _posed(
+        self, y_pred: Tensor, target: Tensor, mask: Tensor | None, weights: Tensor | None, normalize: Normalize
+    ) -> tuple[Family, Inputs]:
+        """The family of what is summed, and its inputs."""
+        family, values = self.curve()
+        return family, Inputs(y_pred, target, mask, weights, normalize, values)
 
     def forward(
         self,
@@ -245,10 +257,7 @@ class ReducedLoss(Loss):
         """The loss of `y_pred` against `target`. `normalize` overrides the module's for this call."""
         if self.replaced:
             raise self._ignored(self.replaced, "forward")
-        inputs = [y_pred, target, mask, weights, self.normalize if normalize is None else normalize]
-        family, values = self.terms(inputs)
-        for value in values:
-            inputs.append(value if type(value) is float else beside(y_pred, value))
+        family, inputs = self._posed(y_pred, target, mask, weights, self.normalize if normalize is None else normalize)
         return calls.loss(family, inputs, self.reduction, self.dim, self.group, self.backend, self._hint)
 
 
@@ -262,9 +271,9 @@ class FamilyLoss(ReducedLoss):
         own = {parameter.name: partial(check_parameter, parameter) for parameter in reversed(cls.family.parameters)}
         cls.attribute_checks = {**cls.attribute_checks, **own}
 
-    def curve(self) -> tuple[Family, list[Value]]:
-        family, values = self.family, []
+    def curve(self) -> tuple[Family, tuple[Value, ...]]:
+        values: tuple[Value, ...] = ()
         # This runs in every step, and before Python 3.12 a comprehension costs a call.
-        for parameter in family.parameters:
-            values.append(getattr(self, parameter.name))
-        return family, values
+        for parameter in self.family.parameters:
+            values += (getattr(self, parameter.name),)
+        return self.family, values

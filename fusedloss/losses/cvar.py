@@ -5,11 +5,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import nn, selection
-from ..engine import calls, checks, families
-from ..engine.families import Family
-from ..engine.problem import beside
-from ..engine.types import Group, Value
+from .. import families, nn, selection
+from ..core import checks
+from ..core.types import Group, Value
+from ..families import Family
+from ..features import calls
+from ..problem.inputs import Inputs
 from .base import FamilyLoss, Loss, check_parameter
 
 _BASES = {
@@ -101,15 +102,15 @@ class CVaRLoss(Loss):
         self.delta, self.c, self.scale = delta, c, scale
         self.reduction, self.group, self.backend = reduction, group, backend
 
-    def curve(self) -> tuple[Family, list[Value]]:
+    def curve(self) -> tuple[Family, tuple[Value, ...]]:
         base = self.base_loss
         if isinstance(base, str):
             family = _BASES[base]
-            return family, [getattr(self, parameter.name) for parameter in family.parameters]
+            return family, tuple([getattr(self, parameter.name) for parameter in family.parameters])
         if isinstance(base, FamilyLoss):
             return base.curve()
         family = next(family for cls, family in _TORCH_BASES.items() if isinstance(base, cls))
-        return family, [getattr(base, parameter.name) for parameter in family.parameters]
+        return family, tuple([getattr(base, parameter.name) for parameter in family.parameters])
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -124,8 +125,7 @@ class CVaRLoss(Loss):
         family, values = self.curve()
         rank = y_pred.dim() if isinstance(y_pred, Tensor) else 0
         dim = tuple(range(1, rank)) if self.over == "sample" and rank > 1 else None
-        values = [beside(y_pred, value) for value in values]
-        inputs = [y_pred, target, mask, weights, "weights" if dim is None else "valid", *values]
+        inputs = Inputs(y_pred, target, mask, weights, "weights" if dim is None else "valid", values)
         if self.reduction == "none":
             checks.options("none", None, "weights", self.group, self.backend)
             return calls.loss(family, inputs, "none" if dim is None else "mean", dim, None, self.backend)

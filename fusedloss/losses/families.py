@@ -1,9 +1,10 @@
 """One module for each family. `fusedloss.functional` describes the arguments."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from ..engine import families
-from ..engine.types import Dim, Group, Normalize, Value
+from .. import families
+from ..core.types import Dim, Group, Normalize, Value
 from .base import FamilyLoss, check_parameter
 
 
@@ -16,17 +17,6 @@ class WeightedMSELoss(FamilyLoss):
 
     family = families.MSE
 
-    def __init__(
-        self,
-        reduction: str = "mean",
-        *,
-        dim: Dim = None,
-        normalize: Normalize = "weights",
-        group: Group = None,
-        backend: str = "auto",
-    ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
-
 
 class WeightedL1Loss(FamilyLoss):
     """`functional.l1_loss` as a module.
@@ -36,17 +26,6 @@ class WeightedL1Loss(FamilyLoss):
     """
 
     family = families.L1
-
-    def __init__(
-        self,
-        reduction: str = "mean",
-        *,
-        dim: Dim = None,
-        normalize: Normalize = "weights",
-        group: Group = None,
-        backend: str = "auto",
-    ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
 
 
 WeightedMAELoss = WeightedL1Loss
@@ -71,7 +50,7 @@ class WeightedHuberLoss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         self.delta = delta
 
 
@@ -94,7 +73,7 @@ class WeightedSmoothL1Loss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         self.beta = beta
 
 
@@ -117,7 +96,7 @@ class PseudoHuberLoss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         self.delta = delta
 
 
@@ -141,7 +120,7 @@ class CauchyLoss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         if c is not None and scale is not None:
             raise ValueError(f"scale is another name for c, so give only one, got c={c!r} and scale={scale!r}")
         if scale is None:
@@ -181,7 +160,7 @@ class TukeyBiweightLoss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         self.c = c
 
 
@@ -205,7 +184,7 @@ class BarronLoss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         self.alpha = alpha
         self.scale = scale
 
@@ -229,7 +208,7 @@ class LogCoshLoss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         self.scale = scale
 
 
@@ -252,7 +231,7 @@ class CharbonnierLoss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         self.eps = eps
 
 
@@ -275,7 +254,7 @@ class QuantileLoss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         self.quantile = quantile
 
 
@@ -298,7 +277,7 @@ class ExpectileLoss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         self.expectile = expectile
 
 
@@ -322,6 +301,10 @@ class QuantileHuberLoss(FamilyLoss):
         group: Group = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(reduction, dim, normalize, group, backend)
+        super().__init__(reduction, dim=dim, normalize=normalize, group=group, backend=backend)
         self.quantile = quantile
         self.delta = delta
+
+
+if not TYPE_CHECKING:
+    __all__ = [name for name in dir() if name.endswith("Loss") and name != "FamilyLoss"]

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine import checks
-from ..engine.adaptive import SCALE_FLOOR, Limits
-from ..engine.families import real
-from ..engine.types import Value
+from ..core import checks
+from ..core.types import Value
+from ..features.adaptive import SCALE_FLOOR, Limits
 from .state import State
 
 NAMES = ("latent_alpha", "latent_scale")
@@ -46,7 +45,7 @@ def _latent_scale(scale: float) -> float:
 
 def _numbers(name: str, value: Value) -> Numbers:
     if not isinstance(value, Tensor):
-        return real(name, value)
+        return checks.real(name, value)
     checks.tensor(name, value)
     if value.is_meta or value.numel() == 0:
         raise ValueError(f"{name} must hold values, got an empty or meta tensor; make it with device='cpu'")

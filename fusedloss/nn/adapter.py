@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from ..engine import calls, checks, families
-from ..engine.families import Family
-from ..engine.hints import Hint
-from ..engine.problem import autocasts, beside
-from ..engine.types import Normalize
+from .. import dispatch, families
+from ..core import checks
+from ..core.hints import Hint
+from ..core.types import Normalize
+from ..families import Family
+from ..problem.describe import autocasts
+from ..problem.inputs import Inputs
 
 _ORDINARY = (Tensor, torch.nn.Parameter, type(None))
 
@@ -107,10 +109,8 @@ def loss(
     if dtype.itemsize < 4 and autocasts(input):
         dtype = torch.float32
 
-    inputs = [input, target, None, weight, normalize]
-    for value in parameters:
-        inputs.append(value if type(value) is float else beside(input, value))
-    result = calls.loss(family, inputs, reduction, None, None, "auto", hint)
+    inputs = Inputs(input, target, None, weight, normalize, parameters)
+    result = dispatch.loss(family, inputs, reduction, None, "auto", hint)
     size = input.numel() * target.numel()
     if reduction == "mean" and (torch.compiler.is_compiling() or size == 0):
         # An empty mean is NaN. A tracer may not know the size, so it gets the test as a tensor operation.

@@ -6,7 +6,7 @@ TorchScript cannot hold our engine. It compiles only the first branch of each fu
 import torch
 from torch import Tensor
 
-from ..engine import families
+from .. import families
 from . import adapter
 
 __all__ = ["huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss"]

@@ -6,8 +6,8 @@ TorchScript cannot hold our engine. It compiles only the first branch of each `f
 import torch
 from torch import Tensor
 
-from ..engine import families
-from ..engine.hints import Hint
+from .. import families
+from ..core.hints import Hint
 from . import adapter
 
 

@@ -22,12 +22,4 @@ from .dispatch import select
 from .reference import select_torch
 from .tail import Tail
 
-__all__ = [
-    "Tail",
-    "library_problem",
-    "select",
-    "select_across",
-    "select_cpu",
-    "select_cuda",
-    "select_torch",
-]
+__all__ = ["Tail", "library_problem", "select", "select_across", "select_cpu", "select_cuda", "select_torch"]

@@ -10,7 +10,7 @@ os.environ["TRITON_INTERPRET"] = "0"
 
 import triton
 
-from fusedloss.engine import dispatch
+from fusedloss import dispatch
 
 from . import install, settings
 from .machine import ERRORS

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusedloss.engine import ranking
+from fusedloss.features import ranking
 from fusedloss.selection import select_torch
 
 from .data import TAILS, WORST_5_PERCENT, Sorted, make_items, mask_items

@@ -1,0 +1,1 @@
+"""What every layer uses: types, checks of single arguments, probes of torch, and arithmetic."""

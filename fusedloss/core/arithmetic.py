@@ -1,0 +1,155 @@
+"""The operations that the torch formulas are written in. Their parameters may be numbers or tensors.
+
+A formula is handed an `Arithmetic`, which does those operations that have more than one good form. The one here suits
+the reference, and `cpu/arithmetic.py` has the CPU engine's.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from . import probes, tables
+from .types import Operand
+
+LOG2E = 1 / math.log(2)
+# Beyond this size 1 + y² equals y² in every dtype, and up to it y² stays far from overflow.
+FAR = 2.0**60
+
+_Same = TypeVar("_Same", bound=Operand)
+
+
+class Arithmetic:
+    """On whole tensors. It reads no value, and autograd can differentiate all that it does."""
+
+    differentiable = True
+
+    def clip(self, x: Tensor, bound: Operand) -> Tensor:
+        """`x` within ±bound, with a slope of 1 at the bound itself."""
+        bound = as_tensor(x, bound)
+        return torch.where(x > bound, bound, torch.where(x < -bound, -bound, x))
+
+    def known_below(self, x: Operand, limit: float) -> bool:
+        """True only if all of `x` is below `limit`, so that the care for larger values can be skipped."""
+        return not isinstance(x, Tensor) and x < limit
+
+    def known_never(self, condition: Tensor | bool) -> bool:
+        """True only if a condition on the parameters holds nowhere."""
+        return not isinstance(condition, Tensor) and not condition
+
+    def indicator(self, compare: Callable[..., Tensor], x: Tensor, other: Operand) -> Tensor:
+        """A comparison as 0 or 1 in the dtype of `x`."""
+        return compare(x, other).to(x.dtype)
+
+    def blend(self, flag: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+        """`torch.where` on an indicator, for two sides that are finite everywhere."""
+        return torch.where(flag > 0, chosen, other)
+
+    def multiply_add(self, a: Tensor, b: Operand, c: Operand) -> Tensor:
+        return a * b + c
+
+    def square_over(self, x: Tensor, divisor: Operand) -> Tensor:
+        return x * x / divisor
+
+    def expm1(self, x: Tensor) -> Tensor:
+        return x.expm1()
+
+    def polynomial(self, x: Tensor, coefficients: Sequence[Operand]) -> Tensor:
+        """Highest power first."""
+        result = self.multiply_add(x, coefficients[0], coefficients[1])
+        for coefficient in coefficients[2:]:
+            result = self.multiply_add(result, x, coefficient)
+        return result
+
+
+class TracedArithmetic(Arithmetic):
+    """For a graph that a compiler may meet."""
+
+    def expm1(self, x: Tensor) -> Tensor:
+        # Inductor's vectorised loops compute `Tensor.expm1` as exp(x) - 1.
+        small = x.abs() < tables.EXPREL_REACH[1]
+        held = torch.where(small, x, 0)
+        return torch.where(small, held * self.polynomial(held, row(tables.EXPREL, x)), (x * LOG2E).exp2() - 1)
+
+
+EAGER, TRACED = Arithmetic(), TracedArithmetic()
+
+
+def at_most(x: Operand, bound: float) -> Operand:
+    return x.clamp(max=bound) if isinstance(x, Tensor) else min(x, bound)
+
+
+def at_least(x: Operand, bound: float) -> Operand:
+    return x.clamp(min=bound) if isinstance(x, Tensor) else max(x, bound)
+
+
+def magnitude(x: Operand) -> Operand:
+    return x.abs() if isinstance(x, Tensor) else abs(x)
+
+
+def largest(like: Tensor) -> float:
+    return torch.finfo(like.dtype).max
+
+
+def smallest(like: Tensor) -> float:
+    """The least normal number."""
+    return torch.finfo(like.dtype).tiny
+
+
+def as_tensor(like: Tensor, x: Operand) -> Tensor:
+    return x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=like.dtype, device=like.device)
+
+
+def select(like: Tensor, condition: Tensor | bool, chosen: _Same, other: _Same) -> _Same | Tensor:
+    """`torch.where` for parameters. A tensor result has the dtype of `like`."""
+    if not isinstance(condition, Tensor):
+        return chosen if condition else other
+    return torch.where(condition, as_tensor(like, chosen), as_tensor(like, other))
+
+
+def row(table: tuple[tuple[float, ...], ...], like: Tensor) -> tuple[float, ...]:
+    """The coefficients in a table of `tables.py` for the dtype of `like`."""
+    return table[2 if like.dtype == torch.float64 else 1]
+
+
+def log1p_square(r: Tensor, scale: Operand, b: Operand, u: Tensor, far: Tensor | None) -> Tensor:
+    """log(1 + u) for u = (r / scale)² / b, with one logarithm.
+
+    Where `far` holds, u is not used. Even r / scale may overflow there, but its square root cannot.
+    """
+    if far is None:
+        return u.log1p()
+    root = r.abs().clamp(min=smallest(r)).sqrt() * scale**-0.5
+    log = torch.where(far, root - 1, u).log1p()
+    return torch.where(far, 4 * log - as_tensor(r, b).log(), log)
+
+
+def sign(x: Tensor) -> Tensor:
+    """`torch.sign`, except that NaN stays NaN."""
+    return x.sign() + x.detach().clamp(0, 0)
+
+
+def widest(device: torch.device) -> torch.dtype:
+    """The most precise dtype that a device computes in."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def divide(total: Tensor, denominator: Tensor) -> Tensor:
+    """A mean, which is 0 where there is nothing to average."""
+    empty = denominator == 0
+    with probes.saved_exactly():
+        return torch.where(empty, 0, total / torch.where(empty, 1, denominator))
+
+
+def tail_shares(items: Tensor, threshold: Operand, above: Operand, at: Operand, ops: Arithmetic) -> Tensor:
+    """Each item's weight in CVaR's tail, given the shares of an item above the threshold and of one at it."""
+    return ops.multiply_add(
+        ops.indicator(torch.eq, items, threshold), at, ops.indicator(torch.gt, items, threshold) * above
+    )
+
+
+def read_cut(cut: Tensor | Sequence[float]) -> tuple[Operand, Operand, Operand]:
+    """The threshold and the two shares. A tail of less than one item has none above it, however large that share."""
+    return cut[0], at_most(cut[1], 1.0), cut[2]

@@ -1,0 +1,44 @@
+"""The formulas' arithmetic on a block, where values can be read freely and nothing is differentiated or traced.
+
+On the CPU `torch.where` costs as much as 25 multiplications, and a comparison as much as 4. So this avoids both, takes
+one pass where torch has an operator for two, and looks at the values to skip care that is not needed.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..core.arithmetic import Arithmetic, as_tensor
+from ..core.types import Operand
+
+
+class BlockArithmetic(Arithmetic):
+    differentiable = False
+
+    def clip(self, x: Tensor, bound: Operand) -> Tensor:
+        return x.clamp(max=bound).clamp_(min=-bound) if isinstance(bound, Tensor) else x.clamp(-bound, bound)
+
+    def known_below(self, x: Operand, limit: float) -> bool:
+        return (x.amax().item() if isinstance(x, Tensor) else x) < limit
+
+    def known_never(self, condition: Tensor | bool) -> bool:
+        return not (condition.any() if isinstance(condition, Tensor) else condition)
+
+    def indicator(self, compare: Callable[..., Tensor], x: Tensor, other: Operand) -> Tensor:
+        return compare(x, other, out=torch.empty_like(x))
+
+    def blend(self, flag: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+        return torch.lerp(other, chosen, flag)
+
+    def multiply_add(self, a: Tensor, b: Operand, c: Operand) -> Tensor:
+        c = as_tensor(a, c)
+        return torch.addcmul(c, a, b) if isinstance(b, Tensor) else torch.add(c, a, alpha=b)
+
+    def square_over(self, x: Tensor, divisor: Operand) -> Tensor:
+        if isinstance(divisor, Tensor):
+            return x * x / divisor
+        return torch.addcmul(as_tensor(x, 0.0), x, x, value=1 / divisor)
+
+
+IN_BLOCK = BlockArithmetic()

@@ -1,0 +1,200 @@
+"""Run a job block by block, and add up what is summed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import repeat
+
+import torch
+from torch import Tensor
+
+from ..core.arithmetic import as_tensor, divide, read_cut, tail_shares
+from ..core.hints import Hint, same
+from ..core.types import Operand, Shape
+from ..problem.inputs import extent_of
+from ..problem.jobs import Early, Job, Operands, Output, Quantity, Results
+from . import blocks
+from .arithmetic import IN_BLOCK
+from .terms import Terms, sum_to, total
+
+# A total is a float, and any other sum a tensor with its output's extent.
+_Sums = dict[Quantity, Operand]
+# The operands that are always tensors, and those that may be numbers.
+_DATA, _VALUES = ("y_pred", "target", "mask", "weights", "items"), ("denominator", "upstream", "mean")
+
+
+class Sweep:
+    """A job, for CPU operands with given strides. `jobs.Sweep` describes its methods."""
+
+    @staticmethod
+    def counts_first(shape: Shape, dtype: torch.dtype) -> bool:
+        return math.prod(shape) * dtype.itemsize <= blocks.BLOCK_BYTES
+
+    def __init__(self, job: Job, operands: Operands, careful: bool = False) -> None:
+        """A `careful` sweep divides each term of its loss before it adds them, and does both in float64."""
+        self.job, self.terms = job, Terms(job, operands, careful)
+        self.order = job.memory_order(operands)
+        self.is_one_block = self.counts_first(job.shape, job.dtype) and not job.sparse
+        self.strides = {output.quantity: job.output_strides(output, operands) for output in job.outputs}
+        self.summed = [output for output in job.outputs if output.summed]
+        self.elementwise = [output for output in job.outputs if not output.summed]
+        self.totals = {output.quantity for output in job.outputs if output.is_total}
+        self.domains = job.family.domains(job.dtype)
+        # The operands that must be cut into blocks, and those that cannot serve as one whole block just as they are.
+        self.tensors = [name for name in _DATA + _VALUES if isinstance(getattr(operands, name), Tensor)]
+        # A sum of weights may lie beyond float32's range.
+        self.as_given = ("mask", "denominator") if job.counts_weights else ("mask",)
+        whole = self._block(operands, self.tensors, None)
+        self.unready = [name for name in self.tensors if getattr(whole, name) is not getattr(operands, name)]
+
+        # Sums of float32 terms are safe, but not their products with weights.
+        weighted = operands.weights is not None
+        self.checks_range = (weighted or job.dtype == torch.float64) and not careful
+        terms = math.prod(job.shape) // math.prod(job.outputs[0].extent)
+        self.least_sum = terms * torch.finfo(job.dtype).tiny if weighted else 0
+        if math.prod(job.shape) > blocks.BLOCK_BYTES // 32:
+            blocks.keep_temporaries_mapped()
+
+    def run(self, operands: Operands, hint: Hint | None = None) -> tuple[Results, float]:
+        guess = 1.0 if hint is None else hint.host.expected
+        return self._compute(operands, self.job.outputs if guess == guess else self.summed, guess), guess
+
+    def settle(self, operands: Operands, upstream: Tensor, early: Early | None) -> Results:
+        actual = upstream.item()
+        if early is not None:
+            guess = float(early.guess)
+            hit = same(guess, actual)
+            early.hint.host.observe(actual, not hit and guess == guess)
+            if hit:
+                return early.gradients
+            early.gradients.clear()
+        return self._compute(operands, self.elementwise, actual)
+
+    def _compute(self, operands: Operands, outputs: Sequence[Output], predicted: float) -> Results:
+        results: Results = {}
+        views: Results = {}
+        for quantity, shape, extent, dtype, summed in outputs:
+            if not summed:
+                results[quantity] = tensor = blocks.allocate(shape, self.strides[quantity], dtype)
+                views[quantity] = tensor if shape == extent else tensor.view(extent)
+        block = self._block(operands, self.unready, None) if self.unready or self.terms.screens else operands
+        sums: _Sums = {}
+        if self.is_one_block:
+            terms = self.terms(block, outputs, predicted, views)
+            for output in outputs:
+                if output.summed:
+                    sums[output.quantity] = self._sum(output, terms[output.quantity])
+        else:
+            sums = self._walk(block, outputs, predicted, views)
+
+        if "loss" in sums:
+            denominator = sums.get("count", block.denominator)
+            if self.checks_range and self._left_range(sums["loss"], denominator):
+                del sums["loss"]
+                job = replace(self.job, outputs=self.job.outputs[:1])
+                again = replace(operands, denominator=1.0 if denominator is None else denominator)
+                results |= Sweep(job, again, careful=True).run(again)[0]
+            elif denominator is not None:
+                sums["loss"] = self._mean(sums["loss"], denominator)
+        for output in self.summed:
+            if output.quantity in sums:
+                results[output.quantity] = self._stored(output, sums[output.quantity])
+        return results
+
+    def _block(self, o: Operands, names: Sequence[str], index: blocks.Index | None) -> Operands:
+        """The operands, with `_part` in place of the parameters and of those that are named."""
+        parameters = o.parameters
+        if self.terms.screens:
+            parameters = tuple(map(self._parameter, parameters, self.domains, repeat(index)))
+        block = Operands(
+            o.y_pred, o.target, o.mask, o.weights, o.denominator, parameters, o.upstream, o.mean, o.items, o.cut
+        )
+        for name in names:
+            setattr(block, name, self._part(getattr(o, name), index, name not in self.as_given, name in _VALUES))
+        return block
+
+    def _part(self, x: Operand, index: blocks.Index | None, converts: bool, reads: bool) -> Operand:
+        """A tensor at the job's rank, or its part at `index`.
+
+        If it `converts`, a block has the arithmetic dtype. If it `reads`, a single value becomes a number, which
+        torch's CPU kernels handle fastest.
+        """
+        if isinstance(x, float):
+            return x
+        job = self.job
+        if index is not None and x.dim():
+            x = x[index if x.shape == job.shape else blocks.narrowed(index, x.shape)]
+        is_single = reads and x.numel() == 1
+        if x.dim() != len(job.shape) and not is_single:
+            x = x.view(extent_of(x, len(job.shape)))
+        if converts and x.dtype != job.dtype and (is_single or index is not None or self.is_one_block):
+            x = x.to(job.dtype)
+        return x.item() if is_single else x
+
+    def _parameter(self, given: Operand, domain: tuple[float, float], index: blocks.Index | None) -> Operand:
+        """An invalid value stays a tensor, to be screened like any other."""
+        value = self._part(given, index, True, True)
+        is_valid = isinstance(value, Tensor) or domain[0] <= value <= domain[1]
+        return value if is_valid else torch.tensor(value, dtype=self.job.dtype, device="cpu")
+
+    def _walk(self, operands: Operands, outputs: Sequence[Output], predicted: float, views: Results) -> _Sums:
+        job, room = self.job, blocks.BLOCK_BYTES // self.job.dtype.itemsize
+        summed, sums = [output for output in outputs if output.summed], _Sums()
+        for quantity, _, extent, _, _ in summed:
+            sums[quantity] = 0.0 if quantity in self.totals else torch.zeros(extent, dtype=torch.float64, device="cpu")
+        if job.sparse and operands.items is not None and operands.cut is not None:
+            for view in views.values():
+                view.zero_()
+            rows = tail_shares(operands.items, *read_cut(operands.cut.tolist()), IN_BLOCK).flatten().nonzero()
+            indices = blocks.split_rows(rows.squeeze(1), job.shape, self.order, room)
+        else:
+            indices = blocks.split(job.shape, self.order, room)
+
+        for index in indices:
+            # Rows that are picked by a tensor are a copy, which cannot be written through.
+            into = {} if job.sparse else {quantity: view[index] for quantity, view in views.items()}
+            terms = self.terms(self._block(operands, self.tensors, index), outputs, predicted, into)
+            for output in summed:
+                so_far, more = sums[output.quantity], self._sum(output, terms[output.quantity])
+                if isinstance(so_far, Tensor):
+                    so_far[blocks.narrowed(index, output.extent)] += more
+                else:
+                    sums[output.quantity] = so_far + more
+            for quantity, view in views.items() if job.sparse else ():
+                view[index] = terms[quantity].to(view.dtype)
+            del terms
+        return sums
+
+    def _sum(self, output: Output, terms: Tensor) -> Operand:
+        if output.quantity in self.totals:
+            return total(terms)
+        sums = sum_to(terms, output.extent)
+        return sums if math.isfinite(sums.sum().item()) else sum_to(terms.double(), output.extent)
+
+    def _left_range(self, sums: Operand, denominator: Operand | None) -> bool:
+        """Whether a sum of the loss may have overflowed, or lost digits to underflow."""
+        if not isinstance(sums, Tensor):
+            return not self.least_sum <= abs(sums) < math.inf and bool(denominator != 0)
+        if not math.isfinite(sums.sum().item()):
+            return True
+        return self.least_sum > 0 and bool(((sums.abs() < self.least_sum) & (denominator != 0)).any())
+
+    def _mean(self, sums: Operand, denominator: Operand) -> Operand:
+        if self.terms.careful:
+            # Each term has been divided already, perhaps by 0.
+            denominator = (denominator != 0) * 1.0
+        elif self.job.denominator_unit != 1:
+            sums = sums / self.job.denominator_unit
+        if isinstance(denominator, Tensor):
+            return divide(as_tensor(denominator, sums), denominator)
+        return sums / denominator if denominator else torch.zeros_like(sums) if isinstance(sums, Tensor) else 0.0
+
+    def _stored(self, output: Output, sums: Operand) -> Tensor:
+        """A sum with its output's shape and dtype."""
+        quantity, shape, extent, dtype, _ = output
+        if isinstance(sums, Tensor):
+            return blocks.allocate(shape, self.strides[quantity], dtype).copy_(sums.expand(extent).view(shape))
+        if not shape and abs(sums) <= torch.finfo(dtype).max:
+            return torch.scalar_tensor(sums, dtype=dtype, device="cpu")
+        # By way of float64, because torch refuses to round a number up to infinity.
+        return torch.full(shape, sums, dtype=torch.float64, device="cpu").to(dtype)

@@ -1,0 +1,184 @@
+"""The CPU engine's work on one block: what `_evaluate` in `kernels/sweep.py` does on one tile, in the same words."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..core.arithmetic import as_tensor, read_cut, tail_shares
+from ..core.types import Operand, Shape
+from ..families import IDENTITY, ONE
+from ..problem.jobs import Job, Operands, Output, Results
+from .arithmetic import IN_BLOCK
+
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+_NO_REDUCTION = 0
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def _gate(x: Tensor, flags: Tensor) -> Tensor:
+    """`x` where the integer `flags` is 1 and 0 elsewhere, whatever it holds. It is 15 times faster than `where`."""
+    return (x.view(flags.dtype) * flags).view(x.dtype)
+
+
+def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Flags for where two others are set. None stands for everywhere."""
+    return second if first is None else first if second is None else first * second
+
+
+def _dense(x: Tensor) -> Tensor:
+    """torch sums accurately along one stride. Across gaps or broadcast axes it adds one term after another."""
+    return x if x.is_contiguous() else x.clone()
+
+
+def _deliver(term: Tensor, into: Tensor | None) -> Tensor:
+    return term if into is None else into.copy_(term)
+
+
+class Terms:
+    """Evaluates a job's outputs on a block, whose operands are in the arithmetic dtype or are numbers."""
+
+    def __init__(self, job: Job, operands: Operands, careful: bool) -> None:
+        self.job, self.careful, self.bits = job, careful, _BITS[job.dtype]
+        quantities = {output.quantity for output in job.outputs}
+        self.counts, self.of_weights = "count" in quantities, "weights" in quantities
+        self.differentiates = bool(quantities - {"loss", "count"})
+        self.screens = any(isinstance(x, Tensor) for x in operands.parameters)
+        o = operands
+        bare = o.mask is None and o.weights is None and o.items is None and not careful
+        bare = bare and o.y_pred is not None and o.target is not None and o.y_pred.shape == o.target.shape
+        simple = all(x.quantity == "loss" or (x.quantity == "y_pred" and x.dtype == job.dtype) for x in job.outputs)
+        self.operator = job.family.operator if bare and simple else None
+
+    def __call__(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
+        """Each output's terms, in a tensor of the block's shape. That is its entry in `into`, if it has one."""
+        operator, y_pred, denominator = self.operator, block.y_pred, block.denominator
+        is_simple = not isinstance(denominator, Tensor) and denominator != 0
+        if operator is None or y_pred is None or not (is_simple and operator.accepts(block.parameters)):
+            return self._from_formula(block, outputs, predicted, into)
+        terms, arguments = Results(), (y_pred, block.target, _NO_REDUCTION, *block.parameters)
+        for output in outputs:
+            if output.quantity == "loss":
+                terms["loss"] = _deliver(operator.rho(*arguments), into.get("loss"))
+            else:
+                gain = _in_range(y_pred, (predicted if block.upstream is None else block.upstream) / (denominator or 1))
+                operator.backward(as_tensor(y_pred, gain), *arguments, grad_input=into["y_pred"])
+        return terms
+
+    def _flags(self, x: Tensor) -> Tensor:
+        """1 where `x` is not 0, for `_gate`. A bool's byte need not be 1: PIL's images store 255."""
+        flags = x.view(torch.uint8).clamp(max=1) if x.dtype == torch.bool else IN_BLOCK.indicator(torch.ne, x, 0)
+        return flags.to(self.bits)
+
+    def _from_formula(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
+        job, family, weights, denominator = self.job, self.job.family, block.weights, block.denominator
+        unmasked = None if block.mask is None else self._flags(block.mask)
+        # `weight` is mask · weights, or None for 1.
+        weight = weights
+        if unmasked is not None:
+            weight = unmasked.to(job.dtype) if weights is None else _gate(weights, unmasked)
+        if block.target is None:
+            assert weight is not None
+            return {"loss": self._over(weight, denominator) if self.careful else _dense(weight)}
+        r, parameters = block.target if block.y_pred is None else block.target - block.y_pred, block.parameters
+        if self.screens:
+            r, parameters = family.screen(r, parameters, IN_BLOCK)
+        terms: Results = {}
+        if self.counts and outputs[0].quantity == "loss":
+            count = weight if job.counts_weights or weights is None or unmasked is None else unmasked.to(job.dtype)
+            assert count is not None
+            terms["count"] = _dense(count if count.shape == r.shape else count.expand_as(r))
+            if self.differentiates:
+                # A job that has both a count and gradients is one block.
+                denominator = total(terms["count"])
+
+        # With tiny or huge weights, upstream / denominator can leave the range where weight / denominator cannot.
+        extreme = weights is not None and self.differentiates and _is_extreme(denominator, job.denominator_unit)
+        portion = self._over(weight, denominator).to(job.dtype) if extreme and weight is not None else weight
+        factor, live = self._factor(block, r, denominator, self.differentiates and not extreme)
+        kept = _both(unmasked if weights is None or weight is None else self._flags(weight), live)
+        if self.of_weights:
+            rho, live = family.formula(r, *parameters, IN_BLOCK)[0](), _both(live, unmasked)
+            counted = (kept != 0) | (rho.isfinite() if live is None else rho.isfinite() & (live != 0))
+            excess = rho if block.mean is None else rho - block.mean
+            term = torch.where(counted, (self._over(excess, denominator) if extreme else excess) * factor, 0)
+            return {"weights": _deliver(term, into.get("weights"))}
+        # A dropped element is evaluated at 0, where every formula is finite, and then multiplied by 0.
+        curve = family.formula(r if kept is None or family is ONE else _gate(r, kept), *parameters, IN_BLOCK)
+
+        gain: Operand | None
+        for quantity, _, _, _, summed in outputs:
+            if quantity == "count":
+                continue
+            if quantity == "loss":
+                term, gain = curve[0](), weight
+                if self.careful:
+                    term, gain = term.double(), self._over(as_tensor(r, 1.0) if weight is None else weight, denominator)
+                elif job.marks_masked and weight is not None and unmasked is not None:
+                    # 1 - 1/mask is 0 or -inf.
+                    term, gain = term * weight + (1 - unmasked.to(job.dtype).reciprocal()), None
+            else:
+                sign = (predicted if job.predicts and not summed else 1.0) * (-1 if quantity == "y_pred" else 1)
+                gain = factor if sign == 1 else _in_range(r, factor * sign)
+                bounded = type(gain) is float and math.isfinite(gain) and live is None
+                gain = gain if portion is None else portion * gain
+                if kept is not None and not bounded and isinstance(gain, Tensor):
+                    gain = _gate(gain, kept)
+                term = curve[2 + quantity if isinstance(quantity, int) else 1]()
+                if not term.dim():
+                    term = term.expand_as(r)
+            out = into.get(quantity)
+            terms[quantity] = _deliver(term, out) if gain is None else torch.mul(term, gain, out=out)
+        return terms
+
+    def _over(self, x: Tensor, denominator: Operand | None) -> Tensor:
+        """`x` over a denominator of any size, in float64."""
+        assert denominator is not None
+        return x.double() / denominator / self.job.denominator_unit
+
+    def _factor(
+        self, block: Operands, r: Tensor, denominator: Operand | None, divides: bool
+    ) -> tuple[Operand, Tensor | None]:
+        """What multiplies every gradient, and flags for the elements that have one, or None for all."""
+        factor, live = 1.0 if block.upstream is None else block.upstream, None
+        if isinstance(denominator, Tensor) or denominator == 0:
+            denominator = as_tensor(r, denominator)
+            live = self._flags(denominator)
+            if divides:
+                factor = factor / (denominator * self.job.denominator_unit).to(r.dtype)
+        elif denominator is not None and divides:
+            factor = _in_range(r, factor / (denominator * self.job.denominator_unit))
+        if block.items is None or block.cut is None:
+            return factor, live
+        threshold, above, at = read_cut(block.cut.tolist())
+        if self.job.family is IDENTITY and -_LARGEST <= factor <= _LARGEST:
+            # Here ψ is 1, so a share of 0 needs no gate.
+            return tail_shares(block.items, threshold, above * factor, at * factor, IN_BLOCK), live
+        share = tail_shares(block.items, threshold, above, at, IN_BLOCK)
+        return share * factor, _both(self._flags(share), live)
+
+
+def _is_extreme(denominator: Operand | None, unit: float) -> bool:
+    if isinstance(denominator, Tensor):
+        return any(_is_extreme(x.item(), unit) for x in (denominator.abs() + (denominator == 0)).aminmax())
+    return denominator is not None and denominator != 0 and not 1e-10 < abs(denominator * unit) < 1e15
+
+
+def _in_range(like: Tensor, x: Operand) -> Operand:
+    """A number too large for the dtype of `like` as the infinity that it would round to."""
+    return x * math.inf if type(x) is float and abs(x) > _LARGEST and like.dtype == torch.float32 else x
+
+
+def total(terms: Tensor) -> float:
+    """The sum of a block. Finite terms can overflow a float32 sum, so that case is summed again in float64."""
+    result = terms.sum().item()
+    return result if math.isfinite(result) else terms.sum(dtype=torch.float64).item()
+
+
+def sum_to(terms: Tensor, extent: Shape) -> Tensor:
+    """Sum over the axes where `extent` is 1. One axis at a time is what keeps torch's sums accurate."""
+    axes = [axis for axis, size in enumerate(terms.shape) if extent[axis] == 1 and size > 1]
+    for axis in sorted(axes, key=terms.size, reverse=True):
+        terms = terms.sum(axis, keepdim=True)
+    return terms

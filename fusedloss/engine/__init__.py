@@ -1,1 +1,0 @@
-"""Everything between the public names and the kernels. Nothing here is public."""

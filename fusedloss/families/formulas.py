@@ -1,0 +1,201 @@
+"""The families in torch: residual and parameters -> (ρ, ψ, ∂ρ/∂parameter, ...).
+
+Each has a twin of the same name in `kernels/formulas.py`. `ops` does the operations whose best form differs between the
+reference and the CPU engine. A NaN residual must make every result NaN, and an infinite one must give the limit.
+Autograd never differentiates ρ, but it does differentiate the rest, so those must be written smoothly through r = 0:
+no `abs` times `sign`.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..core.arithmetic import FAR, Arithmetic, as_tensor, at_most, largest, log1p_square, select, sign, smallest
+from ..core.types import Operand
+from .barron import barron_curve
+from .family import Curve
+
+
+def mse(r: Tensor, ops: Arithmetic) -> Curve:
+    """r²."""
+    return lambda: r * r, lambda: r + r
+
+
+def l1(r: Tensor, ops: Arithmetic) -> Curve:
+    """|r|, with ψ(0) = 0."""
+    return r.abs, lambda: sign(r)
+
+
+def _huber_factors(r: Tensor, delta: Operand, ops: Arithmetic) -> Curve:
+    """Huber's ρ / ψ, then ψ and ∂ρ/∂δ."""
+    psi = ops.clip(r, delta)
+
+    def reach() -> Tensor:
+        finite = psi if ops.known_below(delta, largest(r)) else psi.clamp(-largest(r), largest(r))
+        return torch.add(r, finite, alpha=-0.5)
+
+    return reach, lambda: psi, lambda: torch.where(r.abs() <= delta, 0, r.abs() - delta)
+
+
+def huber(r: Tensor, delta: Operand, ops: Arithmetic) -> Curve:
+    """r²/2 up to δ, then δ(|r| - δ/2)."""
+    reach, psi, d_delta = _huber_factors(r, delta, ops)
+    return lambda: psi() * reach(), psi, d_delta
+
+
+def smooth_l1(r: Tensor, beta: Operand, ops: Arithmetic) -> Curve:
+    """Huber's loss over β, which is |r| at β = 0."""
+    clipped = ops.clip(r, beta)
+    # Some backends divide by a number through its reciprocal, which a subnormal β does not have.
+    sharp = beta < smallest(r)
+    psi = clipped / select(r, sharp, 1.0, beta)
+    if not ops.known_never(sharp):
+        psi = select(r, sharp, sign(r), psi)
+    return lambda: psi * torch.add(r, clipped, alpha=-0.5), lambda: psi, lambda: -0.5 * psi * psi
+
+
+def pseudo_huber(r: Tensor, delta: Operand, ops: Arithmetic) -> Curve:
+    """δ²(√(1 + (r/δ)²) - 1), which is r²/2 near 0. Multiplying out the root avoids the cancellation there."""
+    clipped = ops.clip(r, at_most(delta * FAR, largest(r)))
+    y = clipped / delta
+    cosine = ops.multiply_add(y, y, 1.0).rsqrt()
+    psi = clipped * cosine
+
+    def d_delta() -> Tensor:
+        sine = y * cosine
+        tangent = sine / (1 + cosine)
+        return r * tangent * tangent * sine
+
+    return lambda: psi / (1 + cosine) * r, lambda: psi, d_delta
+
+
+def cauchy(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
+    """log(1 + (r/c)²), which is (r/c)² near 0."""
+    y = r / c
+    square = y * y
+    far = None
+    if not ops.known_below(square, FAR**2):
+        far = y.abs() > FAR
+        y = ops.clip(y, FAR)
+        square = y * y
+
+    def psi() -> Tensor:
+        if far is None:
+            return y / (1 + square) * (2 / c)
+        return torch.where(far, 2, y) / torch.where(far, r, 1 + square) * select(r, far, 1.0, 2 / c)
+
+    def d_c() -> Tensor:
+        # y² can underflow, and y/c overflow, where the result does neither.
+        root = y * (2 / c) ** 0.5
+        return root / (-1 - square) * root
+
+    return lambda: log1p_square(r, c, 1.0, square, far), psi, d_c
+
+
+def tukey_biweight(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
+    """c²/6 · (1 - v³) with v = 1 - (r/c)² up to c, then constant. Both differences are factored, so neither cancels."""
+    clipped = ops.clip(r, c)
+    # Near either threshold one of these factors is small, and its subtraction is exact. Halved, neither overflows.
+    half = c / 2
+    v = (ops.multiply_add(clipped, -0.5, half) / half) * (ops.multiply_add(clipped, 0.5, half) / half)
+    square = v * v
+
+    def d_c() -> Tensor:
+        y = clipped / c
+        return clipped * y * y * y * (v * (2 / 3) + 1 / 3)
+
+    return lambda: ops.multiply_add(square + v, 1 / 6, 1 / 6) * clipped * clipped, lambda: clipped * square, d_c
+
+
+def barron(r: Tensor, alpha: Operand, scale: Operand, ops: Arithmetic) -> Curve:
+    """b/α · ((x²/b + 1)^(α/2) - 1) with x = r / scale and b = |α - 2|, which is x²/2 near 0."""
+    return barron_curve(r, alpha, scale, wide=True, ops=ops)
+
+
+def barron_likelihood(r: Tensor, alpha: Operand, scale: Operand, offset: Operand, ops: Arithmetic) -> Curve:
+    """Barron's ρ for α in [0, 2] plus an offset, which the adaptive loss sets to log(scale) + log Z(α)."""
+    rho, *slopes = barron_curve(r, alpha, scale, wide=False, ops=ops)
+    return lambda: rho() + offset, *slopes, lambda: torch.ones_like(r)
+
+
+def log_cosh(r: Tensor, scale: Operand, ops: Arithmetic) -> Curve:
+    """log cosh(scale · r), which is (scale · r)²/2 near 0 and a straight line from 20 on."""
+    x = r * scale
+    size = x.abs()
+    curved = size.clamp(max=20)
+    rise = ops.expm1(curved)
+
+    def rho() -> Tensor:
+        return (rise * (rise / ops.multiply_add(rise, 2.0, 2.0))).log1p() + (size - curved)
+
+    def tanh() -> Tensor:
+        if ops.differentiable:
+            return x.tanh()
+        # torch's own takes three times as long as the exponential that is already there.
+        doubled = rise * (rise + 2)
+        return (doubled / (doubled + 2)).copysign(x)
+
+    return rho, lambda: tanh() * scale, lambda: tanh() * r
+
+
+def charbonnier(r: Tensor, eps: Operand, ops: Arithmetic) -> Curve:
+    """√(r² + eps²), with no overflow or underflow in the squares."""
+    y = ops.clip(r / eps, FAR)
+    cosine = ops.multiply_add(y, y, 1.0).rsqrt()
+
+    def rho() -> Tensor:
+        return torch.maximum(r.abs(), eps / cosine)
+
+    return rho, lambda: y * cosine, lambda: torch.where(y.abs() == FAR, eps / rho(), cosine)
+
+
+def _tilt(r: Tensor, level: Operand, ops: Arithmetic) -> Tensor:
+    """|level - [r < 0]|. Autograd would give `abs` no slope at a level of 0 or 1."""
+    if ops.differentiable:
+        return torch.where(r < 0, as_tensor(r, 1 - level), as_tensor(r, level))
+    return (r.sign().clamp_(max=0) + level).abs_()
+
+
+def _finite_where_free(r: Tensor, level: Operand, ops: Arithmetic) -> Tensor:
+    """r, made finite on the side that a level of 0 or 1 leaves free, since 0 · ∞ would be NaN."""
+    if ops.known_never((level == 0) | (level == 1)):
+        return r
+    low, high = select(r, level == 1, -largest(r), -math.inf), select(r, level == 0, largest(r), math.inf)
+    return r.clamp(as_tensor(r, low), as_tensor(r, high))
+
+
+def quantile(r: Tensor, level: Operand, ops: Arithmetic) -> Curve:
+    """max(q·r, (q - 1)·r), with ψ(0) = q - 1/2."""
+    psi = ops.multiply_add(sign(r) - 1, 0.5, level)
+    return lambda: (psi * _finite_where_free(r, level, ops)).abs(), lambda: psi, lambda: r
+
+
+def expectile(r: Tensor, level: Operand, ops: Arithmetic) -> Curve:
+    """2·|τ - [r < 0]|·r²."""
+    held = _finite_where_free(r, level, ops)
+    half_psi = _tilt(r, level, ops) * 2 * held
+    return lambda: half_psi * held, lambda: half_psi + half_psi, lambda: 2 * r * r.abs()
+
+
+def quantile_huber(r: Tensor, level: Operand, delta: Operand, ops: Arithmetic) -> Curve:
+    """|q - [r < 0]| times Huber's loss. That factor joins the larger of ρ's other two, which keeps both in range."""
+    held = _finite_where_free(r, level, ops)
+    reach, psi, d_delta = _huber_factors(held, delta, ops)
+    tilt = _tilt(r, level, ops)
+
+    def d_level() -> Tensor:
+        whole_reach, whole_psi, _ = (reach, psi, d_delta) if held is r else _huber_factors(r, delta, ops)
+        return whole_psi().abs() * whole_reach()
+
+    return lambda: tilt * reach() * psi(), lambda: tilt * psi(), d_level, lambda: tilt * d_delta()
+
+
+def identity(r: Tensor, ops: Arithmetic) -> Curve:
+    """r itself: the losses that `cvar` ranks."""
+    return lambda: r, lambda: as_tensor(r, 1.0)
+
+
+def one(r: Tensor, ops: Arithmetic) -> Curve:
+    """1: its weighted sum is a mean's denominator."""
+    return lambda: as_tensor(r, 1.0).expand_as(r), lambda: as_tensor(r, 0.0)

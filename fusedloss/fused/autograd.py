@@ -1,0 +1,148 @@
+"""The `torch.autograd.Function`s around the plans.
+
+A sweep cannot be traced, so compiled autograd breaks its graph at each backward here and runs it as it is.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from ..core import probes
+from ..core.hints import Hint
+from ..core.types import Operand
+from ..problem.inputs import Inputs
+from ..problem.jobs import Early, Operands
+from ..reference import losses as reference
+from .plans import Plan, Select, TailPlan
+
+_Gradients = tuple[Tensor | None, ...]
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    plan: Plan
+    early: Early | None
+    # The denominator and the parameters, with None for those that are saved as tensors.
+    numbers: list[float | None]
+    # Under saved-tensor hooks: what was kept from them, and the dtypes of what was not.
+    exact: dict[str, Operand | None]
+    dtypes: list[torch.dtype | None]
+
+
+def _save(ctx: _Context, o: Operands, further: Sequence[Operand], hooked: bool) -> None:
+    # A saved-tensor hook may round what it is given, or compute it anew. Counts and rankings must stay exact.
+    ctx.exact = {"denominator": o.denominator, "mean": o.mean, "items": o.items, "cut": o.cut} if hooked else {}
+    for name in ctx.exact:
+        setattr(o, name, None)
+    tensors, ctx.numbers = [o.y_pred, o.target, o.mask, o.weights, o.mean, o.items, o.cut, *further], []
+    for value in (o.denominator, *o.parameters):
+        ctx.numbers.append(value if type(value) is float else None)
+        tensors.append(None if type(value) is float else value)
+    ctx.save_for_backward(*tensors)  # type: ignore[arg-type]
+    ctx.dtypes = [x.dtype if isinstance(x, Tensor) else None for x in tensors] if hooked else []
+
+
+def _restore(ctx: _Context) -> tuple[Operands, list[Tensor]]:
+    saved = ctx.saved_tensors
+    if ctx.dtypes:
+        # The sweeps are made for forward's dtypes, which a hook need not give back.
+        saved = tuple(x if dtype is None else x.to(dtype) for x, dtype in zip(saved, ctx.dtypes, strict=True))
+    y_pred, target, mask, weights, mean, items, cut, *further = saved
+    values: list[Operand] = []
+    for number in reversed(ctx.numbers):
+        tensor = further.pop()
+        values.insert(0, tensor if number is None else number)
+    operands = Operands(y_pred, target, mask, weights, values[0], tuple(values[1:]), None, mean, items, cut)
+    for name in ctx.exact:
+        setattr(operands, name, ctx.exact[name])
+    return operands, further
+
+
+def needs_reference(upstream: Tensor) -> bool:
+    """Whether a backward must use the torch formulas."""
+    return torch.is_grad_enabled() or not (probes.is_plain(upstream) and probes.is_eager())
+
+
+def _reference_backward(plan: Plan, operands: Operands, upstream: Tensor) -> _Gradients:
+    """Gradients from the reference: differentiable, and right for any kind of upstream tensor."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep apart the inputs that are one tensor, or that were computed from each other.
+        alias = {name: x.view_as(x) for name in plan.variables for x in [operands.variable(name)]}
+        assert operands.target is not None
+        inputs = Inputs(
+            alias.get("y_pred", operands.y_pred),
+            alias.get("target", operands.target),
+            operands.mask,
+            alias.get("weights", operands.weights),
+            "weights" if operands.denominator is None else operands.denominator,
+            tuple(alias.get(i, x) for i, x in enumerate(operands.parameters)),
+        )
+        result = reference.loss(plan.problem, inputs)
+        if operands.items is not None and operands.cut is not None:
+            ranked = operands.items.detach().reshape(result.shape).to(plan.problem.dtype)
+            result = reference.tail_sum(result, ranked, operands.cut)
+    return torch.autograd.grad(result, list(alias.values()), upstream, create_graph=differentiable)
+
+
+def _backward(ctx: _Context, operands: Operands, sums: list[Tensor], upstream: Tensor) -> _Gradients:
+    # The first backward takes the early gradients away. If the context still held them, autograd would copy them.
+    early, ctx.early = ctx.early, None
+    if needs_reference(upstream):
+        return None, None, None, *_reference_backward(ctx.plan, operands, upstream)
+    return None, None, None, *map(ctx.plan.backward(operands, upstream, sums, early).get, ctx.plan.variables)
+
+
+class Loss(torch.autograd.Function):
+    """A loss. `variables` are those of the operands that want gradients, in the plan's order."""
+
+    @staticmethod
+    def forward(ctx: _Context, plan: Plan, hint: Hint, operands: Operands, *variables: Tensor) -> Tensor:
+        hooked = probes.has_saved_tensor_hooks()
+        # Checkpointing is there to save memory between forward and backward, so it gets no early gradient.
+        loss, saved, early = plan.forward(operands, None if hooked else hint)
+        if early is not None and type(early.guess) is not float:
+            # A captured backward of a retained graph reads this at each replay, so its memory must not be reused.
+            saved.append(early.guess)  # type: ignore[arg-type]
+        ctx.plan, ctx.early = plan, early
+        _save(ctx, operands, saved, hooked)
+        return loss
+
+    @staticmethod
+    @probes.never_compiled
+    def backward(ctx: _Context, upstream: Tensor) -> _Gradients:
+        return _backward(ctx, *_restore(ctx), upstream)
+
+
+class Tail(torch.autograd.Function):
+    """The tail of a loss's items."""
+
+    @staticmethod
+    def forward(ctx: _Context, plan: TailPlan, select: Select, operands: Operands, *variables: Tensor) -> Tensor:
+        value, hooked = plan.select(operands, select), probes.has_saved_tensor_hooks()
+        if hooked and operands.items is not None and operands.cut is not None:
+            # The hooks are there to save memory and will not get the items, so those are kept in their smallest form.
+            operands.items, operands.cut = _sides(operands.items.to(plan.problem.dtype), operands.cut)
+        ctx.plan, ctx.early = plan, None
+        _save(ctx, operands, (), hooked)
+        return value
+
+    @staticmethod
+    @probes.never_compiled
+    def backward(ctx: _Context, upstream: Tensor) -> _Gradients:
+        operands, sums = _restore(ctx)
+        if operands.items is not None and operands.items.dtype == torch.int8:
+            operands.items = operands.items.to(ctx.plan.problem.result_dtype)
+        return _backward(ctx, operands, sums, upstream)
+
+
+apply_loss, apply_tail = probes.eager_apply(Loss), probes.eager_apply(Tail)
+
+
+def _sides(items: Tensor, cut: Tensor) -> tuple[Tensor, Tensor]:
+    """A ranking in one byte for each item: 0 below the threshold, 1 at it and 2 above it, and the cut for those."""
+    sides = (items >= cut[0]).to(torch.int8).add_(items > cut[0])
+    # Unlike an assignment, the clamp keeps a NaN.
+    return sides, torch.cat([cut[:1].clamp(1, 1), cut[1:]])

@@ -1,0 +1,222 @@
+"""Which jobs a problem needs, forward and backward, on either engine."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..core.hints import Hint
+from ..core.types import Operand, Shape
+from ..families import IDENTITY, ONE, Parameter
+from ..problem.describe import Problem, check_denominator
+from ..problem.inputs import Inputs, extent_of
+from ..problem.jobs import Early, Engine, Job, Operands, Output, Results, Sweep, Variable
+
+# From the items and their count to the tail's value and cut. `fusedloss.selection` describes these.
+Select = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
+# Outputs by their extent. One sweep can sum to only one extent, besides totals.
+_Groups = dict[Shape, list[Output]]
+
+_MOST_SWEEPS = 48
+_HALVES = torch.float16, torch.bfloat16
+_rounded = functools.lru_cache(maxsize=256)(Parameter.check)
+
+
+class Plan:
+    """For a loss with many results: forward yields them, and backward reads the inputs again for the gradients.
+
+    A plan serves all calls whose inputs have the same shapes and dtypes, and it holds none of their tensors.
+    """
+
+    def __init__(self, problem: Problem, inputs: Inputs, engine: Engine, variables: Mapping[Variable, Tensor]) -> None:
+        self.problem, self.engine, self.variables = problem, engine, list(variables)
+        given = inputs.normalize
+        self.learns_denominator = isinstance(given, Tensor) and given.requires_grad and torch.is_grad_enabled()
+        self._sweeps: dict[tuple[object, ...], Sweep] = {}
+        self._half = all(x is None or x.dtype in _HALVES for x in (inputs.y_pred, inputs.target))
+        self._ones = (1,) * len(problem.shape)
+        self._denominator: Operand | None = float(problem.slice_size) if problem.normalize == "numel" else None
+        self._weighs = problem.normalize == "weights"
+        # No dtype is wide enough for every product of float64 weights and losses, so such weights are scaled by their
+        # sum, which must then be known first.
+        scales = self._weighs and problem.dtype == torch.float64
+        self._unit = 2.0 ** problem.slice_size.bit_length() if scales else 1.0
+
+        gradients = [self._gradient(name, tensor) for name, tensor in variables.items()]
+        groups: _Groups = {}
+        for gradient in gradients:
+            if gradient.quantity != "weights":
+                groups.setdefault(gradient.extent, []).append(gradient)
+
+        reduces = problem.axes is not None
+        outputs = [Output("loss", problem.result_shape, problem.result_extent, problem.result_dtype, reduces)]
+        self._count: tuple[Job, float] | None = None
+        if problem.normalize in ("weights", "valid"):
+            extent = problem.result_extent
+            count = Output("count", extent, extent, torch.float64 if self._weighs else problem.dtype, True)
+            if scales or self._needs_count_first(groups):
+                self._count = self._count_job(inputs, count)
+            else:
+                outputs.append(count)
+        self._plan_forward(inputs, outputs, groups)
+
+        # Elementwise gradients and totals share a sweep with one group of other sums.
+        shared = groups.pop(problem.shape, []) + groups.pop(self._ones, [])
+        first, *others = list(groups.values()) or [[]]
+        # The weights' gradient needs the finished mean, and has a sweep to itself.
+        of_weights = [gradient for gradient in gradients if gradient.quantity == "weights"]
+        sparse = problem.yields_items and reduces
+        self._backward = [self._job(group, sparse=sparse) for group in (shared + first, *others, of_weights) if group]
+        self._keeps_mean = self._weighs and bool(of_weights)
+
+    def _needs_count_first(self, groups: _Groups) -> bool:
+        return False
+
+    def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: _Groups) -> None:
+        """Make forward's job, and take from `groups` the gradients that it yields."""
+        self._forward = self._job(outputs)
+
+    def _gradient(self, name: Variable, tensor: Tensor) -> Output:
+        extent = extent_of(tensor, len(self._ones))
+        return Output(name, tuple(tensor.shape), extent, tensor.dtype, extent != self.problem.shape)
+
+    def _job(self, outputs: Sequence[Output], **options: bool) -> Job:
+        family, shape, dtype = self.problem.family, self.problem.shape, self.problem.dtype
+        half = self._half and all(output.summed or output.dtype in _HALVES for output in outputs)
+        return Job(family, shape, dtype, tuple(outputs), self._weighs, self._unit, half, **options)
+
+    def _count_job(self, inputs: Inputs, count: Output) -> tuple[Job, float]:
+        """A sum over the mask and weights alone, at their own size, and the share of the elements that this is."""
+        counted = [x for x in (inputs.mask, inputs.weights if self._weighs else None) if x is not None]
+        shape = tuple(map(max, zip(count.extent, *(extent_of(x, len(self._ones)) for x in counted), strict=True)))
+        job = Job(ONE, shape, self.problem.dtype, (count._replace(quantity="loss"),))
+        return job, math.prod(shape) / math.prod(self.problem.shape) * self._unit
+
+    def sweep(self, job: Job, operands: Operands) -> Sweep:
+        """The engine's sweep for a job, which is made once for each layout of the operands."""
+        key: tuple[object, ...] = (job,)
+        for x in operands.values():
+            # This runs several times in each step, and `isinstance` is slow for all that is no tensor.
+            if x is not None and type(x) is not float:
+                key += (x.stride(),)  # type: ignore[union-attr]
+        sweep = self._sweeps.get(key)
+        if sweep is None:
+            if len(self._sweeps) >= _MOST_SWEEPS:
+                self._sweeps.clear()
+            sweep = self._sweeps[key] = self.engine(job, operands)
+        return sweep
+
+    def operands(self, inputs: Inputs) -> Operands:
+        """A call's operands: its numbers checked and rounded, and its denominator unless forward is to count that."""
+        problem, denominator = self.problem, self._denominator
+        parameters: tuple[Operand, ...] = ()
+        for value in inputs.parameters:
+            if type(value) is float or not isinstance(value, Tensor):
+                value = _rounded(problem.family.parameters[len(parameters)], value, problem.dtype)
+            parameters += (value,)
+        if self._count is not None:
+            job, share = self._count
+            weights = inputs.weights.detach() if self._weighs and inputs.weights is not None else None
+            counted = Operands(None, None, inputs.mask, weights, share)
+            denominator = self.sweep(job, counted).run(counted)[0]["loss"]
+        elif problem.normalize == "given":
+            if isinstance(inputs.normalize, Tensor):
+                denominator = inputs.normalize.detach()
+            else:
+                # The kernels test only a tensor for being 0.
+                denominator = check_denominator(inputs.normalize, problem.dtype) or inputs.target.new_zeros(())
+        return Operands(inputs.y_pred, inputs.target, inputs.mask, inputs.weights, denominator, parameters)
+
+    def forward(self, operands: Operands, hint: Hint | None) -> tuple[Tensor, list[Tensor], Early | None]:
+        """The loss, the summed gradients that came with it, and the early ones. `operands` gets what backward needs."""
+        return self._note(operands, self.sweep(self._forward, operands).run(operands)[0]), [], None
+
+    def _note(self, operands: Operands, results: Results) -> Tensor:
+        """Take the loss and its count out of `results`, and note in `operands` what backward needs of them."""
+        loss = results.pop("loss")
+        if "count" in results:
+            operands.denominator = results.pop("count")
+        if self._keeps_mean:
+            operands.mean = loss.clone().view(self.problem.result_extent)
+        return loss
+
+    def backward(self, operands: Operands, upstream: Tensor, sums: Sequence[Tensor], early: Early | None) -> Results:
+        """The gradients by variable. The last two arguments are from `forward`."""
+        gradients: Results = {}
+        mean = operands.mean
+        operands.upstream = (
+            upstream.view(self.problem.result_extent) if 0 < upstream.dim() < len(self._ones) else upstream
+        )
+        for job in self._backward:
+            operands.mean = mean if job.outputs[0].quantity == "weights" else None
+            gradients |= self.sweep(job, operands).run(operands)[0]
+        return gradients
+
+
+class TotalPlan(Plan):
+    """For a sum or mean of all elements. Its upstream gradient is one number, so forward can yield gradients too.
+
+    Summed ones are for an upstream value of 1, and backward multiplies them. Elementwise ones are too large for that,
+    so they are for the value that a hint predicts.
+    """
+
+    def _needs_count_first(self, groups: _Groups) -> bool:
+        return bool(groups) and not self.engine.counts_first(self.problem.shape, self.problem.dtype)
+
+    def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: _Groups) -> None:
+        elementwise, summed = groups.pop(self.problem.shape, []), groups.pop(self._ones, [])
+        if groups:
+            summed += groups.pop(next(iter(groups)))
+        self._summed = [gradient.quantity for gradient in summed]
+        outputs = outputs + [gradient._replace(dtype=self.problem.dtype) for gradient in summed]
+        self._forward = self._job(outputs)
+        self._predicting = self._job(outputs + elementwise, predicts=True) if elementwise else None
+
+    def forward(self, operands: Operands, hint: Hint | None) -> tuple[Tensor, list[Tensor], Early | None]:
+        job = self._predicting
+        if job is None or hint is None:
+            job, hint = self._forward, None
+        results, guess = self.sweep(job, operands).run(operands, hint)
+        loss, sums = self._note(operands, results), list(map(results.pop, self._summed))
+        return loss, sums, None if hint is None else Early(results, guess, hint)
+
+    def backward(self, operands: Operands, upstream: Tensor, sums: Sequence[Tensor], early: Early | None) -> Results:
+        gradients: Results = {}
+        if self._predicting is not None:
+            mean, operands.mean = operands.mean, None
+            gradients = self.sweep(self._predicting, operands).settle(operands, upstream, early)
+            operands.mean = mean
+        for i, name in enumerate(self._summed):
+            gradients[name] = sums[i] * upstream
+        return gradients | super().backward(operands, upstream, (), None) if self._backward else gradients
+
+
+class TailPlan(Plan):
+    """For CVaR. Forward yields the items and selects from them, and backward compares the very same ones."""
+
+    def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: _Groups) -> None:
+        marks = inputs.mask is not None and self.problem.axes is None
+        items = outputs[0]._replace(shape=self.problem.result_extent)
+        count = [Output("count", (), self._ones, torch.float64, True)] if marks else outputs[1:]
+        self._forward = self._job([items, *count], marks_masked=marks)
+
+    def select(self, operands: Operands, select: Select) -> Tensor:
+        """The tail's value. `operands` gets the items and their cut."""
+        items, count = operands.variable("target"), None
+        if self.problem.family is not IDENTITY or operands.mask is not None or not _is_dense(items):
+            results = self.sweep(self._forward, operands).run(operands)[0]
+            items, count = results["loss"], results.get("count")
+            if count is not None and self.problem.axes is not None:
+                # That count is each sample's own. The selection wants to know how many samples have any.
+                operands.denominator, valid = count, count != 0
+                items, count = torch.where(valid, items, -torch.inf), valid.sum(dtype=torch.float64)
+        value, operands.cut = select(items.detach().as_strided((items.numel(),), (1,)), count)
+        operands.items = items
+        return value
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one stretch of memory, in any order."""
+    return tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()

@@ -1,0 +1,208 @@
+"""A family's ρ as a differentiable torch operation whose first derivatives are the analytic ones.
+
+Autograd through the accurate formulas for ρ would be wrong at their clamps and selects. Higher derivatives come from
+autograd through the formulas for ψ and ∂ρ/∂parameter.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast, overload
+
+import torch
+from numpy.polynomial.legendre import leggauss
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.autograd.function import FunctionCtx
+
+from ..core import probes
+from ..core.arithmetic import EAGER, TRACED, Arithmetic, widest
+from ..core.types import Operand
+from ..families import Family
+
+# Where something holds, or None for everywhere.
+_Where = Tensor | None
+# `torch.compile` needs a fixed number of arguments, so there are always three for the parameters.
+_Slot = Operand | None
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor | None, ...]
+    needs_input_grad: tuple[bool, ...]
+    rule: "_Rule"
+    numbers: list[float | None]
+
+
+@dataclass(frozen=True)
+class _Rule:
+    family: Family
+    in_tail: bool
+
+
+def arithmetic() -> Arithmetic:
+    return EAGER if probes.is_eager() else TRACED
+
+
+@overload
+def both(first: _Where, second: Tensor) -> Tensor: ...
+@overload
+def both(first: _Where, second: _Where) -> _Where: ...
+def both(first: _Where, second: _Where) -> _Where:
+    return second if first is None else first if second is None else first & second
+
+
+def detached(values: Sequence[Operand]) -> list[Operand]:
+    return [x.detach() if isinstance(x, Tensor) else x for x in values]
+
+
+def _parts(
+    rule: _Rule, kept: _Where, live: _Where, spare: _Where, variables: Sequence[Operand]
+) -> Callable[[int, Tensor | None], Tensor]:
+    """A function that gives ρ (part 0) or its derivative by variable `part - 1`, times a factor."""
+    ops = arithmetic()
+    r, parameters = rule.family.screen(cast(Tensor, variables[0]), variables[1:], ops)
+    if not torch.compiler.is_compiling():
+        kept, live = both(kept, live), None
+    # A dropped element is evaluated at 0, so that nothing it holds can reach a higher derivative.
+    curve = rule.family.formula(r if kept is None else torch.where(kept, r, 0), *parameters, ops)
+
+    def part(index: int, factor: Tensor | None) -> Tensor:
+        value = curve[index]()
+        if spare is not None:
+            value = torch.where(spare & ~value.isfinite(), 0, value)
+        if factor is not None:
+            if rule.in_tail:
+                value = torch.where((factor == 0) & ~value.isfinite(), 0, value)
+            value = factor * value
+        counted = both(kept, live)
+        return value if counted is None else torch.where(counted, value, 0)
+
+    return part
+
+
+def _summed(gradient: Tensor, like: Tensor) -> Tensor:
+    if gradient.shape == like.shape:
+        return gradient
+    return gradient.to(widest(like.device)).sum_to_size(like.shape).to(like.dtype)
+
+
+def _tensors(inputs: tuple[object, ...]) -> list[Tensor]:
+    """What a context saves. torch takes None there too, though its annotation does not say so."""
+    return cast(list[Tensor], [x if isinstance(x, Tensor) else None for x in inputs[1:]])
+
+
+def _restored(ctx: _Context) -> tuple[_Where, _Where, _Where, list[Operand]]:
+    kept, live, spare, *tensors = ctx.saved_tensors
+    slots = [number if tensor is None else tensor for number, tensor in zip(ctx.numbers, tensors, strict=True)]
+    return kept, live, spare, [x for x in slots if x is not None]
+
+
+class _Reverse(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        rule: _Rule, kept: _Where, live: _Where, spare: _Where, r: Tensor, first: _Slot, second: _Slot, third: _Slot
+    ) -> Tensor:
+        variables = [x for x in (r, first, second, third) if x is not None]
+        rho = _parts(rule, kept, None, spare, variables)(0, None)
+        return rho.clone() if any(rho is x for x in variables) else rho
+
+    @staticmethod
+    def setup_context(ctx: _Context, inputs: tuple[object, ...], output: Tensor) -> None:
+        ctx.rule = cast(_Rule, inputs[0])
+        ctx.numbers = [x if isinstance(x, float) else None for x in inputs[4:]]
+        ctx.save_for_backward(*_tensors(inputs))
+
+    @staticmethod
+    def backward(ctx: _Context, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        kept, live, spare, variables = _restored(ctx)
+        part = _parts(ctx.rule, kept, live, spare, variables)
+        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        for i, x in enumerate(variables):
+            if ctx.needs_input_grad[4 + i] and upstream is not None and isinstance(x, Tensor):
+                gradients[4 + i] = _summed(part(1 + i, upstream), x)
+        return tuple(gradients)
+
+
+class _Both(_Reverse):
+    """Adds forward mode, which `torch.compile` refuses to trace."""
+
+    @staticmethod
+    def setup_context(ctx: _Context, inputs: tuple[object, ...], output: Tensor) -> None:
+        _Reverse.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*_tensors(inputs))
+        # A tangent filled with zeros would turn an infinite derivative into NaN.
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def jvp(ctx: _Context, *tangents: Tensor | None) -> Tensor:
+        kept, live, spare, variables = _restored(ctx)
+        with probes.nested_forward_ad():
+            variables = [unpack_dual(x).primal if isinstance(x, Tensor) else x for x in variables]
+            part = _parts(ctx.rule, kept, live, spare, variables)
+            first, *rest = [part(1 + i, tangent) for i, tangent in enumerate(tangents[4:]) if tangent is not None]
+            return sum(rest, first)
+
+
+# Gauss-Legendre points and weights on [0, 1]. With n of them, `_expansion` is exact to derivatives of order 2n.
+_QUADRATURE = [
+    [((x + 1) / 2, w / 2) for x, w in zip(*(a.tolist() for a in leggauss(n)), strict=True)] for n in range(1, 9)
+]
+
+
+def _expansion(rule: _Rule, kept: Tensor | None, spare: Tensor | None, variables: Sequence[Operand]) -> Tensor:
+    """ρ plus terms of value 0 that carry its derivatives, for tracers that keep no custom backward.
+
+    Those terms integrate the analytic slopes along the step from each variable's detached value to the variable.
+    """
+    moving = {i: x for i, x in enumerate(variables[: 1 + len(rule.family.parameters)]) if isinstance(x, Tensor)}
+    fixed = detached(variables)
+    part = _parts(rule, kept, None, spare, fixed)
+    result = rho = part(0, None)
+    steps = {i: x - torch.where(x.isfinite(), x.detach(), 0) for i, x in moving.items()}
+    # Only the first derivative is kept where something is not finite, since the others would turn it into NaN.
+    regular = rho.isfinite() & moving[0].isfinite()
+    for i, step in steps.items():
+        regular = regular & part(1 + i, step).isfinite().detach()
+    irregular = _parts(rule, both(kept, ~regular), None, spare, fixed)
+    for i, step in steps.items():
+        change = irregular(1 + i, step)
+        # An infinite residual is its own step. That is of use where it leaves an infinite ρ unchanged.
+        result = result + torch.where((change == 0) | (change == rho), change, 0)
+    steps = {i: torch.where(regular, step, 0) for i, step in steps.items()}
+    points = _QUADRATURE[probes.transform_depth() // 2]
+    for point, weight in points:
+        along = [x + point * steps[i] if i in steps else x for i, x in enumerate(fixed)]
+        part = _parts(rule, both(kept, regular), None, spare, along)
+        for i, step in steps.items():
+            result = result + part(1 + i, weight * step)
+    if probes.is_recorded():
+        # Nothing bounds the order that will be asked of a recorded program. At 0, this power and its derivatives are
+        # 0 as far as the quadrature is exact, and NaN from there on.
+        result = result + cast(Tensor, sum(steps.values())).abs() ** (2 * len(points) + 0.5)
+    return result
+
+
+def rho(
+    family: Family,
+    r: Tensor,
+    parameters: Sequence[Operand],
+    kept: Tensor | None = None,
+    live: Tensor | None = None,
+    spare: Tensor | None = None,
+    in_tail: bool = False,
+) -> Tensor:
+    """ρ(r) where `kept` holds, else 0.
+
+    Where `live` does not hold, the derivatives are 0 and the value is the caller's to discard. That leaves a compiler
+    free to find a mean's denominator in the same pass as its sum.
+
+    A derivative that is not finite counts as 0 where `spare` holds (the weight is 0) and, if `in_tail`, where the
+    upstream gradient is 0 (the item lies outside the tail).
+    """
+    rule = _Rule(family, in_tail)
+    compiling = torch.compiler.is_compiling()
+    if probes.is_recorded() or (compiling and probes.is_transformed()):
+        return _expansion(rule, both(kept, live), spare, [r, *parameters])
+    slots = [*parameters, None, None, None][:3]
+    return (_Reverse if compiling else _Both).apply(rule, kept, live, spare, r, *slots)

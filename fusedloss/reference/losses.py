@@ -1,0 +1,149 @@
+"""Masks, weights, sums and means around a family's ρ, in the words of the two engines."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..core import probes
+from ..core.arithmetic import EAGER, Arithmetic, divide, read_cut, tail_shares, widest
+from ..core.types import Operand
+from ..families import Family
+from ..families.family import Curve
+from ..problem.describe import Problem, check_denominator
+from ..problem.inputs import Inputs, extent_of
+from . import analytic
+from .analytic import both
+
+# The items as they were ranked, the tail's value, and the cut.
+Ranking = tuple[Tensor, Tensor, Tensor]
+# Adds to a sum its counterparts from the other shards of a sharded tensor.
+Pool = Callable[[Tensor], Tensor]
+# More than any number of terms, so that finite terms which are divided by it have a finite sum.
+_HEADROOM = 2.0**64
+
+
+def _aligned(problem: Problem, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An input at the full rank, by default in the arithmetic dtype."""
+    rank = len(problem.shape)
+    return (x if x.dim() == rank else x.reshape(extent_of(x, rank))).to(dtype or problem.dtype)
+
+
+def _broadcast(problem: Problem, x: Tensor) -> Tensor:
+    """`x`, such that the sum in its gradient is taken in float64. torch's float32 sum over several axes can drift."""
+    if x.shape == problem.shape or not (x.requires_grad or probes.is_transformed() or probes.is_recorded()):
+        return x
+    return x.to(widest(x.device)).expand(problem.shape).to(x.dtype)
+
+
+def _sum(problem: Problem, terms: Tensor, pool: Pool | None) -> Tensor:
+    """The sum over the reduced axes, of terms that may be broadcast along some of them."""
+    total = terms.sum(problem.axes, keepdim=True, dtype=widest(terms.device))
+    for axis in problem.axes or ():
+        if terms.shape[axis] != problem.shape[axis]:
+            total = total * problem.shape[axis]
+    return total if pool is None else pool(total)
+
+
+def exponent_above(size: Tensor) -> Tensor:
+    """That of a power of two just above `size`, as far as its dtype has one. Dividing by such a power is exact."""
+    limit = -math.log2(torch.finfo(size.dtype).tiny)
+    return torch.where(size > 0, size.log2().ceil().clamp(-limit, limit), 0)
+
+
+def _parameters(problem: Problem, inputs: Inputs) -> list[Operand]:
+    return [
+        _aligned(problem, value) if isinstance(value, Tensor) else parameter.check(value, problem.number_dtype)
+        for parameter, value in zip(problem.family.parameters, inputs.parameters, strict=True)
+    ]
+
+
+def psi(problem: Problem, inputs: Inputs) -> Tensor:
+    ops = analytic.arithmetic()
+    r, parameters = problem.family.screen(_aligned(problem, inputs.target), _parameters(problem, inputs), ops)
+    return problem.family.formula(r, *parameters, ops)[1]().to(problem.result_dtype)
+
+
+def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
+    r = _aligned(problem, inputs.target)
+    if inputs.y_pred is not None:
+        r = _broadcast(problem, r) - _broadcast(problem, _aligned(problem, inputs.y_pred))
+    unmasked = None if inputs.mask is None else _aligned(problem, inputs.mask, torch.bool)
+    weights = None if inputs.weights is None else _aligned(problem, inputs.weights)
+    parameters = _parameters(problem, inputs)
+
+    wide = widest(r.device)
+    kept, spare = unmasked, None
+    if weights is not None:
+        kept = both(unmasked, weights != 0)
+        if weights.requires_grad or probes.is_transformed():
+            # A weight of 0 keeps its element in the graph, for the sake of its own gradient, if ρ is finite.
+            fixed = analytic.rho(problem.family, r.detach(), analytic.detached(parameters))
+            spare = both(unmasked, weights == 0) & fixed.isfinite()
+            kept = kept | spare
+        # Products and quotients of float32 numbers all fit in float64. With no wider dtype, the weights are scaled.
+        weights = torch.where(kept, weights, 0).to(wide)
+        if problem.dtype == wide and problem.normalize == "weights":
+            weights = weights / exponent_above(_sum(problem, weights.detach().abs(), pool)).exp2()
+
+    denominator = None
+    counted = weights if problem.normalize == "weights" else unmasked if problem.normalize == "valid" else None
+    if counted is not None:
+        denominator = _sum(problem, counted, pool)
+    elif problem.normalize == "given" and isinstance(inputs.normalize, Tensor):
+        denominator = _aligned(problem, inputs.normalize)
+    elif problem.normalize == "given":
+        denominator = r.new_full((), check_denominator(inputs.normalize, problem.dtype))
+    live = None if denominator is None else denominator != 0
+    if spare is not None:
+        kept = both(kept, live)
+
+    terms = analytic.rho(problem.family, r, parameters, kept, live, spare, problem.yields_items)
+    weighted = terms if weights is None else weights * terms
+    if problem.axes is None:
+        return weighted.to(problem.result_dtype)
+    total = _sum(problem, weighted, pool)
+    may_overflow = problem.dtype == wide and problem.normalize is not None
+    if may_overflow:
+        # A mean can be finite where its sum is not. Smaller terms serve only then, since tiny ones would lose bits.
+        smaller, fits = terms / _HEADROOM, total.abs() < math.inf
+        total = torch.where(fits, total, _sum(problem, smaller if weights is None else weights * smaller, pool))
+    if denominator is not None:
+        total = divide(total, denominator)
+    elif problem.normalize == "numel":
+        # As a tensor, because a tracer cannot branch on a size that depends on the data.
+        total = divide(total, total.new_full((), problem.slice_size))
+    if may_overflow:
+        total = torch.where(fits, total, total * _HEADROOM)
+    return total.reshape(problem.result_shape).to(problem.result_dtype, copy=True)
+
+
+def tail_sum(items: Tensor, ranked: Tensor, cut: Tensor) -> Tensor:
+    """The differentiable `items`, weighted by the shares of their `ranked` values."""
+    share = tail_shares(ranked, *read_cut(cut.to(ranked.dtype)), EAGER)
+    with probes.saved_exactly():
+        return (torch.where(share != 0, items.to(share.dtype), 0) * share).sum()
+
+
+def _stand_in(total: Tensor, value: Tensor, ops: Arithmetic) -> Curve:
+    return lambda: value, lambda: torch.ones_like(total)
+
+
+_STAND_IN = Family(_stand_in, lambda kernels: None)
+
+
+def cvar(
+    problem: Problem, items: Tensor, mask: Tensor | None, rank: Callable[[Tensor, Tensor | None], Ranking]
+) -> Tensor:
+    """The tail of `items`, which are the `loss` of `problem`."""
+    ranked, count = items.detach(), None
+    if mask is not None:
+        mask = _aligned(problem, mask, torch.bool)
+        valid = (mask.any(problem.axes, keepdim=True) if problem.axes else mask).expand(problem.result_extent)
+        ranked = torch.where(valid.reshape(items.shape), ranked, -torch.inf)
+        count = valid.sum().to(widest(items.device))
+    ranked, value, cut = rank(ranked.reshape(-1).contiguous(), count)
+    total = tail_sum(items, ranked.reshape(items.shape).to(problem.dtype), cut)
+    # The selection's own value is kept: it is exact where that sum would meet infinities of both signs.
+    return analytic.rho(_STAND_IN, total, [value])
