@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedloss
 from fusedloss import functional
+from fusedloss.catalog import FAMILIES
 
 from .families import INF, module, names, usual
 from .test_derivatives import PAIRS
@@ -54,6 +55,16 @@ def test_every_family_compiles_to_one_graph(family, kind):
             setattr(loss, name, getattr(loss, name) * 0.9)
 
     assert_compiles_once(loss, "aot_eager", schedule)
+
+
+def test_a_dynamic_graph_may_use_each_formula_twice():
+    """torch makes a symbol of a float that is read from a global, and cannot share it between autograd functions."""
+    losses = [fusedloss.AdaptiveRobustLoss(), *(module(family) for family in FAMILIES)]
+
+    def twice(y_pred, *rest):
+        return sum(loss(y_pred * factor, *rest) for loss in losses for factor in (1, 2))
+
+    assert_compiles_once(twice, "eager")
 
 
 class Everything(torch.nn.Module):

@@ -2,11 +2,14 @@
 
 A formula is handed an `Arithmetic`, which does those operations that have more than one good form. The one here suits
 the reference, and `cpu/arithmetic.py` has the CPU engine's.
+
+No formula may read a float from a global. Under `torch.compile(dynamic=True)` that float would become a symbol, which
+crashes the second autograd function that uses it. So `FAR` is an int, and tables come through `row`.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,9 +17,8 @@ from torch import Tensor
 from . import probes, tables
 from .types import Operand
 
-LOG2E = 1 / math.log(2)
 # Beyond this size 1 + y² equals y² in every dtype, and up to it y² stays far from overflow.
-FAR = 2.0**60
+FAR = 2**60
 
 _Same = TypeVar("_Same", bound=Operand)
 
@@ -69,9 +71,9 @@ class TracedArithmetic(Arithmetic):
 
     def expm1(self, x: Tensor) -> Tensor:
         # Inductor's vectorised loops compute `Tensor.expm1` as exp(x) - 1.
-        small = x.abs() < tables.EXPREL_REACH[1]
+        small = x.abs() < cast(float, _entry("EXPREL_REACH", 1))
         held = torch.where(small, x, 0)
-        return torch.where(small, held * self.polynomial(held, row(tables.EXPREL, x)), (x * LOG2E).exp2() - 1)
+        return torch.where(small, held * self.polynomial(held, row("EXPREL", x)), (x * log2e()).exp2() - 1)
 
 
 EAGER, TRACED = Arithmetic(), TracedArithmetic()
@@ -109,9 +111,18 @@ def select(like: Tensor, condition: Tensor | bool, chosen: _Same, other: _Same) 
     return torch.where(condition, as_tensor(like, chosen), as_tensor(like, other))
 
 
-def row(table: tuple[tuple[float, ...], ...], like: Tensor) -> tuple[float, ...]:
+def log2e() -> float:
+    return 1 / math.log(2)
+
+
+@probes.constant
+def _entry(table: str, precision: int) -> tuple[float, ...] | float:
+    return getattr(tables, table)[precision]
+
+
+def row(table: str, like: Tensor) -> tuple[float, ...]:
     """The coefficients in a table of `tables.py` for the dtype of `like`."""
-    return table[2 if like.dtype == torch.float64 else 1]
+    return cast(tuple[float, ...], _entry(table, 2 if like.dtype == torch.float64 else 1))
 
 
 def log1p_square(r: Tensor, scale: Operand, b: Operand, u: Tensor, far: Tensor | None) -> Tensor:

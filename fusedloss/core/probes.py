@@ -17,7 +17,7 @@ _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
-def _constant(function: Callable[[], _Result]) -> Callable[[], _Result]:
+def constant(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """`torch.compiler.assume_constant_result`, without importing the compiler: it calls the function as it traces."""
     function.__dict__["_dynamo_marked_constant"] = True
     return function
@@ -28,13 +28,13 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-@_constant
+@constant
 def transform_depth() -> int:
     """How many `torch.func` transforms are nested here, which bounds the order of the derivative they take."""
     return torch._C._functorch.get_dynamic_layer_stack_depth()
 
 
-@_constant
+@constant
 def _is_exporting() -> bool:
     # Traced directly, torch 2.11 takes this to be true under torch.compile too.
     return torch.compiler.is_exporting()

@@ -29,8 +29,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..core import tables
-from ..core.arithmetic import FAR, LOG2E, Arithmetic, at_least, at_most, largest, log1p_square, magnitude, row, select
+from ..core.arithmetic import FAR, Arithmetic, at_least, at_most, largest, log1p_square, log2e, magnitude, row, select
 from ..core.types import Operand
 from .family import Curve
 
@@ -66,7 +65,7 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
     height = b / 2 / stretch
 
     sine = _once(lambda: x * (u + 1).rsqrt())
-    root_e = _once(lambda: (bounded * (rate * (LOG2E / 2))).exp2())
+    root_e = _once(lambda: (bounded * (rate * (log2e() / 2))).exp2())
 
     def rho() -> Tensor:
         # The nudge keeps t from being 0. For α < 0 the gap cancels against t, so both must be finite.
@@ -76,7 +75,7 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
         return length * (rise / half_t) * ops.multiply_add(rise, height / 2, height)
 
     def psi() -> Tensor:
-        root = (bounded * (psi_rate * (LOG2E / 2))).exp2()
+        root = (bounded * (psi_rate * (log2e() / 2))).exp2()
         return sine() * root * (root / scale)
 
     def d_scale() -> Tensor:
@@ -129,7 +128,7 @@ def _alpha_slope(
     weights: list[Operand] = []
     power: Operand = 1.0
     weight: Operand = 1.0
-    for k, factor in enumerate(row(tables.EXP if wide else tables.EXP_NEGATIVE, gap)[::-1]):
+    for k, factor in enumerate(row("EXP" if wide else "EXP_NEGATIVE", gap)[::-1]):
         weights.append(weight * height * (factor / (2 * (k + 1) * (k + 2) * (k + 3))))
         power = -power / stretch
         weight = power - weight * (a / stretch)
@@ -142,7 +141,7 @@ def _alpha_slope(
 def _gentle_slope(a: Operand, log: Tensor, ops: Arithmetic) -> tuple[Tensor, Tensor]:
     t = log * a
     near = ops.indicator(torch.lt, t.abs(), 1)
-    bend = ops.polynomial(t.clamp(-1, 1), row(tables.EXP_TAIL, t))
+    bend = ops.polynomial(t.clamp(-1, 1), row("EXP_TAIL", t))
     quarter_b = (1 - a) / 2
     small = log * ops.multiply_add(log * bend, (1 + a) * quarter_b, -quarter_b)
     # Where a is below this floor, t is small and kappa is not used.
@@ -153,8 +152,8 @@ def _gentle_slope(a: Operand, log: Tensor, ops: Arithmetic) -> tuple[Tensor, Ten
 
 
 def _steep_slope(a: Operand, log: Tensor, ops: Arithmetic) -> tuple[Tensor, Tensor]:
-    small = log * log * ops.polynomial(log.clamp(max=1), row(tables.EXP_TAIL, log))
-    tail = ops.blend(ops.indicator(torch.lt, log, 1), small, (log * -LOG2E).exp2() + (log - 1))
+    small = log * log * ops.polynomial(log.clamp(max=1), row("EXP_TAIL", log))
+    tail = ops.blend(ops.indicator(torch.lt, log, 1), small, (log * -log2e()).exp2() + (log - 1))
     line = (tail - (log - tail) / a) * (magnitude(a - 1) / a / 2)
     # rise = half · (half + 2), which takes its small factor before it can overflow.
     half = ops.expm1(log * ((a - 1) / 2))
