@@ -14,19 +14,20 @@ def read_fraction(alpha: float) -> tuple[float, float]:
     of three digits rounds to it, that decimal is restored.
     """
     significand = math.frexp(alpha)[0]
-    if not _fits(significand, 24) or _fits(significand, 12):
-        return alpha, _FLOAT64_ERROR
+    was_float32 = _fits(significand, 24) and not _fits(significand, 12)
     # So many items out of a power of two can be close to a decimal by chance, and must stay as they are.
-    if not _fits(alpha, 20):
-        places = 3 - math.ceil(math.log10(alpha))
-        decimal = round(alpha, places)
+    may_be_binary = _fits(alpha, 20)
+    if was_float32 and not may_be_binary:
+        decimal = round(alpha, 3 - math.ceil(math.log10(alpha)))
         if abs(decimal - alpha) <= alpha * _FLOAT32_ERROR:
             return decimal, _FLOAT64_ERROR
-        # 1 minus a float32 confidence level has the rounding error of a number near 1, which leaves fewer places.
-        decimal = round(alpha, min(places, 4))
-        if _fits(alpha, 24) and abs(decimal - alpha) <= _FLOAT32_ERROR / 2:
-            return decimal, _FLOAT64_ERROR
-    return alpha, _FLOAT32_ERROR
+    # 1 minus a float32 level has the rounding error of a number near 1, and may have lost any number of bits.
+    decimal = round(alpha, 4)
+    distance = abs(decimal - alpha)
+    if _fits(alpha, 32) and 0 < distance <= _FLOAT32_ERROR * (0.5 if alpha < 0.5 else 1) and decimal > 0:
+        # This error lets a whole number of items stay whole under either reading.
+        return decimal, _FLOAT64_ERROR + (distance / decimal if may_be_binary else 0)
+    return alpha, _FLOAT32_ERROR if was_float32 else _FLOAT64_ERROR
 
 
 def _fits(number: float, binary_places: int) -> bool:

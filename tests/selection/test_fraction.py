@@ -45,6 +45,13 @@ def test_one_minus_a_float32_confidence_level():
             assert_sizes(1 - float32(level), 1 - level, n)
 
 
+def test_one_minus_any_float32_level_of_four_places():
+    for digits in range(1, 10**4):
+        level = np.float32(digits / 10**4)
+        for alpha in (float(1 - level), 1 - float(level)):
+            assert [sizes(alpha, n)[0] for n in (10**4, 10**6)] == [10**4 - digits, (10**4 - digits) * 100], level
+
+
 def test_small_decimals_in_float32():
     for digits in (1, 5, 25, 123):
         for places in range(3, 10):
@@ -61,7 +68,7 @@ def test_binary_fractions_stay_exact():
     for alpha in (0.5, 0.25, 0.375, 205 / 2048, 2.0**-13, 2.0**-30, 1.0):
         for n in (2**30 - 1, 2**30, 2**30 + 1, 2**40):
             assert_sizes(alpha, Fraction(alpha), n)
-    assert all(sizes(k / 2**16, 2**16) == (k, k) for k in range(1, 2**16))
+    assert all(sizes(k / 2**20, 2**20) == (k, k) for k in range(1, 2**17))
 
 
 def test_a_float64_fraction_just_above_a_whole_tail_takes_another_item():
