@@ -39,6 +39,7 @@ class Spec(NamedTuple):
     tilings: tuple[Tiling, ...]
     threads: int
     double: bool
+    double_weights: bool
     # By slot.
     inputs: tuple[Access | None, ...]
     steady: tuple[bool, ...]
@@ -103,6 +104,7 @@ class Sweep:
             tilings=tuple(region.tiling for region in regions),
             threads=32 * config.warps,
             double=job.dtype == torch.float64,
+            double_weights=job.weights_dtype == torch.float64,
             inputs=inputs,
             steady=tuple(access is not None and access.steady for access in inputs),
             domains=job.family.domains(job.dtype),

@@ -10,7 +10,7 @@ A mean can be in range where the sum behind it is not, so the loss is summed in 
 
     float32 without weights    ρ · 2⁻⁸, since a float32 sum has at most 256 terms before it is widened
     float32 with weights       w · ρ in float64, which holds any such product
-    float64                    w · ρ over a power of two near the denominator
+    float64, or such weights   w · ρ over a power of two near the denominator
 """
 
 from typing import TYPE_CHECKING
@@ -44,8 +44,8 @@ def _unit(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def factorize(denominator: tl.tensor, divisor: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
-    """A power of two, and `denominator · divisor` times it. Both fit the arithmetic dtype, as that product may not."""
-    if SPEC.double:
+    """A power of two, and `denominator · divisor` times it. Both fit the weights' dtype, as that product may not."""
+    if SPEC.double_weights:
         unit = _unit(denominator, 1022) * _unit(divisor, 1022)
         return unit, denominator * unit * divisor
     elif SPEC.counts_weights and SPEC.inputs[DENOMINATOR] is not None:
@@ -58,7 +58,7 @@ def factorize(denominator: tl.tensor, divisor: tl.tensor, SPEC: tl.constexpr) ->
 @triton.jit
 def loss_term(weight: tl.tensor, rho: tl.tensor, unit: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """What an element adds to the sum of the loss. `_mean` undoes the scaling."""
-    if SPEC.double:
+    if SPEC.double_weights:
         return weight * unit * rho
     elif SPEC.inputs[WEIGHTS] is not None:
         return weight.to(tl.float64) * rho.to(tl.float64)
@@ -71,7 +71,7 @@ def _mean(
     total: tl.tensor, count: tl.tensor, denominator: tl.tensor, divisor: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
     """A sum of `loss_term`s over the job's `count`, or over its denominator if that is None."""
-    if SPEC.double:
+    if SPEC.double_weights:
         unit, scaled = factorize(denominator, divisor, SPEC)
         if count is not None:
             scaled = count * unit
@@ -79,7 +79,7 @@ def _mean(
         scaled = (denominator * divisor if count is None else count).to(total.dtype)
     # A float32 `/` is approximate on a GPU, and then equal means over different counts would differ.
     mean = total / scaled if total.dtype == tl.float64 else tl.div_rn(total, scaled)
-    if not SPEC.double and SPEC.inputs[WEIGHTS] is None:
+    if not SPEC.double_weights and SPEC.inputs[WEIGHTS] is None:
         mean *= SHORT_SUM
     return tl.where(scaled == 0, 0, mean)
 

@@ -78,7 +78,7 @@ def _evaluate(
     _, _, frame, corner = view
     r = values[TARGET].to(DTYPE) - values[Y_PRED].to(DTYPE)
     unmasked = values[MASK] != 0
-    weight = values[WEIGHTS].to(DTYPE)
+    weight = values[WEIGHTS].to(float_type(SPEC.double_weights))
     # A sum of weights may lie beyond float32's range.
     denominator = values[DENOMINATOR].to(float_type(SPEC.double or SPEC.counts_weights))
     factor = values[UPSTREAM].to(DTYPE) * values[ITEMS]
@@ -95,7 +95,7 @@ def _evaluate(
     within = inside(frame, corner, None, TILING)
     # The weight's share comes before the upstream gradient, which would overflow over a sum of tiny weights.
     unit, scaled_denominator = factorize(denominator, divisor, SPEC)
-    portion = weight * unit / scaled_denominator
+    portion = (weight * unit).to(DTYPE) / scaled_denominator.to(DTYPE)
     summed: tl.tuple = ()
     for i in tl.static_range(len(SPEC.outputs)):
         live = both(unmasked, both(denominator != 0, values[ITEMS] != 0))

@@ -59,6 +59,17 @@ def test_each_slice_may_have_its_own_scale(dtype, backend):
     )
 
 
+@pytest.mark.parametrize("layout", ["mean", "rows"])
+@pytest.mark.parametrize("scale", [1e-300, 1e-50, 1.0, 1e40, 1e300])
+def test_float64_weights_keep_their_range_beside_float32_inputs(scale, layout, backend, small_tiles):
+    r, weights = torch.rand(3, 150) + 0.5, torch.rand(3, 150, dtype=DOUBLE)
+    options = {"mask": torch.rand(3, 150) < 0.8, "dim": 1 if layout == "rows" else None}
+    *found, pull = outcome(r, weights * scale, backend, **options)
+    *expected, expected_pull = outcome(r.double(), weights, "torch", **options)
+    torch.testing.assert_close(found, [x.float() for x in expected], rtol=1e-5, atol=0)
+    torch.testing.assert_close(pull * scale, expected_pull, rtol=0, atol=1e-7)
+
+
 def test_many_large_weights(backend):
     y_pred = torch.zeros(10, 1, requires_grad=True)
     value = loss("mse", y_pred, torch.ones(1, 10**4), weights=torch.full((10,), 1e35), backend=backend)

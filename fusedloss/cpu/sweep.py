@@ -42,8 +42,8 @@ class Sweep:
         self.domains = job.family.domains(job.dtype)
         # The operands that must be cut into blocks, and those that cannot serve as one whole block just as they are.
         self.tensors = [name for name in _DATA + _VALUES if isinstance(getattr(operands, name), Tensor)]
-        # A sum of weights may lie beyond float32's range.
-        self.as_given = ("mask", "denominator") if job.counts_weights else ("mask",)
+        # A sum of weights may lie beyond float32's range, and so may float64 weights.
+        self.as_given = {"mask": True, "denominator": job.counts_weights, "weights": job.weights_dtype != job.dtype}
         whole = self._block(operands, self.tensors, None)
         self.unready = [name for name in self.tensors if getattr(whole, name) is not getattr(operands, name)]
 
@@ -110,7 +110,7 @@ class Sweep:
             o.y_pred, o.target, o.mask, o.weights, o.denominator, parameters, o.upstream, o.mean, o.items, o.cut
         )
         for name in names:
-            setattr(block, name, self._part(getattr(o, name), index, name not in self.as_given, name in _VALUES))
+            setattr(block, name, self._part(getattr(o, name), index, not self.as_given.get(name), name in _VALUES))
         return block
 
     def _part(self, x: Operand, index: blocks.Index | None, converts: bool, reads: bool) -> Operand:

@@ -77,7 +77,7 @@ class Terms:
         # `weight` is mask · weights, or None for 1.
         weight = weights
         if unmasked is not None:
-            weight = unmasked.to(job.dtype) if weights is None else _gate(weights, unmasked)
+            weight = unmasked.to(job.dtype) if weights is None else _gate(weights, unmasked.to(_BITS[weights.dtype]))
         if block.target is None:
             assert weight is not None
             return {"loss": self._over(weight, denominator) if self.careful else _dense(weight)}
@@ -94,7 +94,11 @@ class Terms:
                 denominator = total(terms["count"])
 
         # With tiny or huge weights, upstream / denominator can leave the range where weight / denominator cannot.
-        extreme = weights is not None and self.differentiates and _is_extreme(denominator, job.denominator_unit)
+        extreme = (
+            weights is not None
+            and self.differentiates
+            and (weights.dtype != job.dtype or _is_extreme(denominator, job.denominator_unit))
+        )
         portion = self._over(weight, denominator).to(job.dtype) if extreme and weight is not None else weight
         factor, live = self._factor(block, r, denominator, self.differentiates and not extreme)
         kept = _both(unmasked if weights is None or weight is None else self._flags(weight), live)

@@ -74,7 +74,7 @@ def _local_denominator(family: Family, inputs: Inputs, weighs: bool, backend: st
 
 def _scaled_weights(problem: Problem, mask: Tensor | None, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The weights over the power of two that brings the largest unmasked one near 1, and that power's exponent."""
-    weights = weights.to(problem.dtype)
+    weights = weights.to(torch.promote_types(weights.dtype, problem.dtype))
     counted = weights.detach().reshape(extent_of(weights, len(problem.shape)))
     if mask is not None:
         counted = torch.where(mask.reshape(extent_of(mask, len(problem.shape))).bool(), counted, 0)

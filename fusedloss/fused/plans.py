@@ -41,7 +41,7 @@ class Plan:
         self._weighs = problem.normalize == "weights"
         # No dtype is wide enough for every product of float64 weights and losses, so such weights are scaled by their
         # sum, which must then be known first.
-        scales = self._weighs and problem.dtype == torch.float64
+        scales = problem.has_float64_weights(inputs)
         self._unit = 2.0 ** problem.slice_size.bit_length() if scales else 1.0
 
         gradients = [self._gradient(name, tensor) for name, tensor in variables.items()]
@@ -91,7 +91,9 @@ class Plan:
         """A sum over the mask and weights alone, at their own size, and the share of the elements that this is."""
         counted = [x for x in (inputs.mask, inputs.weights if self._weighs else None) if x is not None]
         shape = tuple(map(max, zip(count.extent, *(extent_of(x, len(self._ones)) for x in counted), strict=True)))
-        job = Job(ONE, shape, self.problem.dtype, (count._replace(quantity="loss"),))
+        job = Job(
+            ONE, shape, self.problem.dtype if self._unit == 1 else torch.float64, (count._replace(quantity="loss"),)
+        )
         return job, math.prod(shape) / math.prod(self.problem.shape) * self._unit
 
     def sweep(self, job: Job, operands: Operands) -> Sweep:

@@ -28,6 +28,14 @@ class Problem(NamedTuple):
     # What numeric parameters are rounded to. It is `dtype`, unless the inputs stand for narrower ones.
     number_dtype: torch.dtype
 
+    def has_float64_weights(self, inputs: Inputs) -> bool:
+        """Whether a mean divides by the sum of such weights. They keep their range whatever the arithmetic's dtype."""
+        return (
+            self.normalize == "weights"
+            and inputs.weights is not None
+            and torch.float64 in (self.dtype, inputs.weights.dtype)
+        )
+
     @property
     def is_total(self) -> bool:
         return self.axes is not None and len(self.axes) == len(self.shape)

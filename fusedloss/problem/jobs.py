@@ -86,6 +86,11 @@ class Job:
     # The items are samples, and samples outside the tail are not read.
     sparse: bool = False
 
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        """That in which the weights are used, until they have been divided by the denominator."""
+        return self.dtype if self.denominator_unit == 1 else torch.float64
+
     def strides(self, tensor: Tensor) -> Shape:
         """An operand's strides along the job's axes. They are 0 where it is broadcast."""
         return strides_at(extent_of(tensor, len(self.shape)), tensor.shape, tensor.stride())

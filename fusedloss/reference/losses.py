@@ -70,7 +70,8 @@ def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
     if inputs.y_pred is not None:
         r = _broadcast(problem, r) - _broadcast(problem, _aligned(problem, inputs.y_pred))
     unmasked = None if inputs.mask is None else _aligned(problem, inputs.mask, torch.bool)
-    weights = None if inputs.weights is None else _aligned(problem, inputs.weights)
+    weights_dtype = torch.float64 if problem.has_float64_weights(inputs) else problem.dtype
+    weights = None if inputs.weights is None else _aligned(problem, inputs.weights, weights_dtype)
     parameters = _parameters(problem, inputs)
 
     wide = widest(r.device)
@@ -84,7 +85,7 @@ def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
             kept = kept | spare
         # Products and quotients of float32 numbers all fit in float64. With no wider dtype, the weights are scaled.
         weights = torch.where(kept, weights, 0).to(wide)
-        if problem.dtype == wide and problem.normalize == "weights":
+        if weights_dtype == wide and problem.normalize == "weights":
             weights = weights / exponent_above(_sum(problem, weights.detach().abs(), pool)).exp2()
 
     denominator = None

@@ -92,7 +92,7 @@ def _local(problem: Problem, inputs: Inputs, splits: _Splits) -> tuple[Problem, 
             pooled = is_denominator and axis in (problem.axes or ())
             if axis is not None and own[i] is None and differentiable and not pooled:
                 # The ranks' gradients for an input that they share are added before they are rounded.
-                spread, gradient[i] = cast(DTensor, spread.to(problem.dtype)), Partial()
+                spread, gradient[i] = cast(DTensor, spread.to(torch.promote_types(x.dtype, problem.dtype))), Partial()
         local = spread.to_local(grad_placements=gradient)
         for axis in own:
             if axis is not None:

@@ -116,6 +116,8 @@ def check_rank(rank):
     mse = fusedloss.WeightedMSELoss(group=group)
     mse(y_pred, torch.zeros(2), weights=weights).backward()
     assert (y_pred.grad.tolist(), weights.grad.tolist()) == ([4, 0], [0, 0])
+    for scale in (1e-60, 1e60):
+        assert mse(torch.ones(2), torch.zeros(2), weights=torch.full((2,), scale, dtype=torch.float64)) == 1
     column = torch.ones(2, 1, requires_grad=True)
     mse(torch.tensor([1.0, 3.0]), torch.zeros(2), weights=column).backward()
     assert column.grad.flatten().tolist() == pytest.approx([-2, 2])
