@@ -27,7 +27,7 @@ class Store(NamedTuple):
 
     quantity: int
     summed: bool
-    # Its terms have a weight as a factor, so they may have any size.
+    # The size of its terms follows that of the weights, so they are added in float64.
     weighted: bool
     access: Access
 
@@ -98,7 +98,11 @@ class Sweep:
 
         in_order = iter(accesses)
         inputs = tuple(next(in_order) if isinstance(x, Tensor) else None for x in values)
-        weighted = {"loss": operands.weights is not None, "count": job.counts_weights}
+        weighted = {
+            "loss": operands.weights is not None,
+            "count": job.counts_weights,
+            "weights": job.weights_dtype != job.dtype,
+        }
         entries = math.prod(outputs[slices[0]].extent) if slices else 0
         spec = Spec(
             tilings=tuple(region.tiling for region in regions),

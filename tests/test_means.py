@@ -59,10 +59,10 @@ def test_each_slice_may_have_its_own_scale(dtype, backend):
     )
 
 
-@pytest.mark.parametrize("layout", ["mean", "rows"])
+@pytest.mark.parametrize("layout", ["mean", "rows", "row weights"])
 @pytest.mark.parametrize("scale", [1e-300, 1e-50, 1.0, 1e40, 1e300])
 def test_float64_weights_keep_their_range_beside_float32_inputs(scale, layout, backend, small_tiles):
-    r, weights = torch.rand(3, 150) + 0.5, torch.rand(3, 150, dtype=DOUBLE)
+    r, weights = torch.rand(3, 150) + 0.5, torch.rand(3, 1 if layout == "row weights" else 150, dtype=DOUBLE)
     options = {"mask": torch.rand(3, 150) < 0.8, "dim": 1 if layout == "rows" else None}
     *found, pull = outcome(r, weights * scale, backend, **options)
     *expected, expected_pull = outcome(r.double(), weights, "torch", **options)

@@ -107,6 +107,9 @@ class CVaRLoss(Loss):
         if isinstance(base, str):
             family = _BASES[base]
             return family, tuple([getattr(self, parameter.name) for parameter in family.parameters])
+        if "forward" in base.__dict__ or getattr(base, "replaced", ()):
+            # These can be assigned after the base was checked.
+            _check_base(base)
         if isinstance(base, FamilyLoss):
             return base.curve()
         family = next(family for cls, family in _TORCH_BASES.items() if isinstance(base, cls))

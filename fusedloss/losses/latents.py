@@ -12,6 +12,7 @@ from torch import Tensor
 from ..core import checks
 from ..core.types import Value
 from ..features.adaptive import SCALE_FLOOR, Limits
+from ..reference import sharded
 from .state import State
 
 NAMES = ("latent_alpha", "latent_scale")
@@ -49,7 +50,7 @@ def _numbers(name: str, value: Value) -> Numbers:
     checks.tensor(name, value)
     if value.is_meta or value.numel() == 0:
         raise ValueError(f"{name} must hold values, got an empty or meta tensor; make it with device='cpu'")
-    return value.tolist()
+    return sharded.whole(value).tolist()
 
 
 def initial(alpha: Value, scale: Value, limits: Limits, learn_alpha: bool) -> tuple[Numbers, Numbers]:
@@ -98,15 +99,17 @@ class Record(NamedTuple):
     learned: bool
 
     def encode(self) -> Tensor:
-        """One float32 for each byte. Such small integers survive a checkpoint's being averaged or cast to 16 bits."""
-        return torch.tensor(list(_RECORD.pack(*self)), dtype=torch.float32, device="cpu")
+        """One float32 for each bit. Zeros and ones survive a checkpoint's being averaged, cast to 16 bits, or both."""
+        return torch.tensor(
+            np.unpackbits(np.frombuffer(_RECORD.pack(*self), np.uint8)), dtype=torch.float32, device="cpu"
+        )
 
     @classmethod
     def decode(cls, stored: Tensor, prefix: str) -> Self:
         values = stored.tolist()
-        if stored.shape != (_RECORD.size,) or not all(-0.5 < x < 255.5 for x in values):
-            raise ValueError(f"{prefix}_extra_state must be the record that AdaptiveRobustLoss stores, got {values}")
-        return cls(*_RECORD.unpack(bytes(map(round, values))))
+        if stored.shape != (8 * _RECORD.size,) or not all(-0.5 < x < 1.5 for x in values):
+            raise ValueError(f"{prefix}_extra_state must be the record that AdaptiveRobustLoss stores, got {stored}")
+        return cls(*_RECORD.unpack(np.packbits([round(x) for x in values]).tobytes()))
 
     def require_bounds(self, limits: Limits, prefix: str) -> None:
         if not (abs(self.low - limits.low) <= _ROUNDING and abs(self.high - limits.high) <= _ROUNDING):

@@ -100,6 +100,9 @@ def check_families(meshes, draw):
 
 
 def check_the_rest(meshes, draw):
+    alpha = torch.linspace(0.2, 1.6, 8)
+    carried = fusedloss.AdaptiveRobustLoss(distribute_tensor(alpha, meshes[0], [Shard(0)] * meshes[0].ndim))
+    torch.testing.assert_close(carried.alpha, alpha)
     for _ in range(3):
         for over in ("sample", "element"):
             for reduction in ("mean", "none"):

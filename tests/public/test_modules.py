@@ -241,3 +241,12 @@ def test_cvar_takes_a_subclass_unless_it_computes_something_else(cls, method):
     assert fusedloss.CVaRLoss(0.5, type("Renamed", (cls,), {})(delta=2.0))(y_pred, target) == 6
     with pytest.raises(TypeError, match=f"base_loss has its own {method}.*functional.cvar"):
         fusedloss.CVaRLoss(0.5, type("Own", (cls,), {method: lambda self, a, b: a - b})())
+
+
+@pytest.mark.parametrize("name", ["rho", "forward"])
+def test_cvar_refuses_an_override_that_is_assigned_later(name):
+    base = fusedloss.CauchyLoss()
+    worst = fusedloss.CVaRLoss(0.5, base)
+    setattr(base, name, torch.abs)
+    with pytest.raises(TypeError, match=f"base_loss has its own {name}"):
+        worst(torch.zeros(2), torch.ones(2))

@@ -96,6 +96,7 @@ JOURNEYS = {
     "float16": lambda state: {name: x.half() for name, x in state.items()},
     "bfloat16": lambda state: {name: x.bfloat16() for name, x in state.items()},
     "averaged": averaged,
+    "averaged in bfloat16": lambda state: {name: sum([x.bfloat16()] * 10) / 10 for name, x in state.items()},
 }
 
 
