@@ -64,7 +64,7 @@ def backend(request):
 
 @pytest.fixture(params=["auto", "triton"])
 def engine(request):
-    """The backends that fuse: the blocked CPU engine and the kernels."""
+    """The backends that fuse: the CPU engine and the kernels."""
     return request.param
 
 

@@ -1,7 +1,7 @@
 """From the adaptive loss's stored latents to α, scale and the offset log(scale) + log Z(α)."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -108,11 +108,14 @@ class _KernelTransform(torch.autograd.Function):
         return *(next(found) if need else None for need in needs), None, None
 
 
+_apply_kernel = probes.eager_apply(_KernelTransform)
+
+
 def transform(
     latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype, backend: str
 ) -> Transformed:
     """The parameters of the family `BARRON_LIKELIHOOD`, in `dtype`."""
     plain = probes.is_eager() and probes.is_plain(latent_alpha) and probes.is_plain(latent_scale)
     if plain and not latent_alpha.is_meta and dispatch.uses_kernels(backend, latent_alpha.device):
-        return probes.eager_apply(_KernelTransform)(latent_alpha.contiguous(), latent_scale.contiguous(), limits, dtype)
+        return cast(Transformed, _apply_kernel(latent_alpha.contiguous(), latent_scale.contiguous(), limits, dtype))
     return _torch_transform(sharded.whole(latent_alpha), sharded.whole(latent_scale), limits, dtype)

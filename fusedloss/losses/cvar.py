@@ -107,7 +107,7 @@ class CVaRLoss(Loss):
         if isinstance(base, str):
             family = _BASES[base]
             return family, tuple([getattr(self, parameter.name) for parameter in family.parameters])
-        if "forward" in base.__dict__ or getattr(base, "replaced", ()):
+        if "forward" in base.__dict__ or (isinstance(base, FamilyLoss) and base.replaced):
             # These can be assigned after the base was checked.
             _check_base(base)
         if isinstance(base, FamilyLoss):

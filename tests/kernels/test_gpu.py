@@ -88,9 +88,8 @@ def test_graph_replay_with_new_data_and_upstream(name, warm_hint):
     inputs, upstream = batch(), torch.ones((), device="cuda")
     eager, captured = (LOSSES[name]().cuda() for _ in range(2))
     with side_stream():
-        # Kernels must be compiled before a capture. Saved-tensor hooks take the same launches as a missing hint.
-        with contextlib.nullcontext() if warm_hint else torch.autograd.graph.saved_tensors_hooks(*[torch.detach] * 2):
-            step(captured if warm_hint else eager, inputs, upstream)
+        # Kernels must be compiled before a capture.
+        step(captured if warm_hint else eager, inputs, upstream)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         found = step(captured, inputs, upstream)

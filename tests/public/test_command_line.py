@@ -1,8 +1,10 @@
 """`verify`, `info` and `fusedloss.testing`: they pass on right results and point at wrong ones."""
 
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,8 +16,8 @@ from fusedloss.cpu import sweep as cpu
 from fusedloss.testing import Deviation, assert_matches_reference, deviations
 
 
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+def python(*arguments, cwd=None):
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True, check=False)
 
 
 @pytest.fixture
@@ -38,6 +40,18 @@ def test_verify_covers_every_dtype_and_backend():
     assert result.returncode == 0 and report["passed"] and len(report["results"]) == 12
     assert "[12/12] tukey_biweight" in result.stderr
     assert torch.cuda.is_available() or "interpreter" in report["note"]
+
+
+def test_verify_runs_in_a_download_of_the_repository(tmp_path):
+    def links(folder, names):
+        """What a zip file loses."""
+        return [name for name in names if Path(folder, name).is_symlink()]
+
+    for folder in ("fusedloss", "kernels"):
+        shutil.copytree(Path(__file__).parents[2] / folder, tmp_path / folder, ignore=links)
+    found = python("-c", "from fusedloss.kernels import launch; print(launch.__file__)", cwd=tmp_path)
+    assert Path(found.stdout.strip()) == tmp_path / "kernels" / "launch.py"
+    assert "12 of 12" in python("-m", "fusedloss", "verify", "-k", "cauchy", "--jobs", "1", cwd=tmp_path).stdout
 
 
 def test_verify_fails_on_a_mismatch(faulty_cpu_engine, capsys):
