@@ -21,7 +21,7 @@ MOST_STEPS = 128
 MOST_PARTIALS = 2**16
 # One program walks this many tiles alone, to save the launch that would add up partial sums.
 LONE_STEPS = 8
-# A box that fills less than this share of its lanes gives way to a packed tile that does better.
+# A box that fills less than this fraction of its lanes gives way to a packed tile that does better.
 WELL_FILLED = 0.9
 
 
@@ -119,7 +119,7 @@ def _box(sizes: list[int], elements: int, widest: int) -> Shape:
 
 def _boxes(sizes: list[int], strides: list[Shape], walked: tuple[bool, ...], itemsize: int, lanes: int) -> list[Region]:
     vector, last = 16 // itemsize, len(sizes) - 1
-    # Square tiles suit a transposed tensor, and shrink the partial sums when the fastest axis is kept.
+    # Square tiles suit a transposed tensor, and shrink the partial sums when the fastest axis is fixed.
     transposed = any(tensor[-1] > 1 and 1 in tensor for tensor in strides)
     widest = max(128 // itemsize, 32) if transposed or (any(walked) and not walked[-1]) else lanes
     if last and sizes[-1] % vector and sizes[-1] < 4 * widest:
@@ -171,7 +171,7 @@ def _counts(sizes: list[int], regions: list[Region]) -> list[list[int]]:
 
 
 def filled(sizes: list[int], regions: list[Region]) -> float:
-    """The share of all tiles' lanes that hold an element."""
+    """The fraction of all tiles' lanes that hold an element."""
     lanes = (math.prod(tiling.shape) for tiling, _ in regions)
     return math.prod(sizes) / sum(
         n * math.prod(counts) for n, counts in zip(lanes, _counts(sizes, regions), strict=True)
@@ -225,13 +225,13 @@ def access(position: int, strides: Shape, sizes: list[int], tiling: Tiling) -> A
 
 
 def grid(sizes: list[int], regions: list[Region], config: Config) -> tuple[int, int]:
-    """The tiles along the kept axes, and how many programs share the walk at each of them."""
+    """The tiles along the fixed axes, and how many programs share the walk at each of them."""
     walked, counts = regions[0].tiling.walked, _counts(sizes, regions)
     steps = max(math.prod(n for n, walking in zip(region, walked, strict=True) if walking) for region in counts)
-    kept_tiles = math.prod(n for n, walking in zip(counts[0], walked, strict=True) if not walking)
-    kept_size = math.prod(size for size, walking in zip(sizes, walked, strict=True) if not walking)
-    shared = min(steps, config.programs // kept_tiles, MOST_PARTIALS // kept_size) if steps > LONE_STEPS else 1
-    return kept_tiles, max(shared, -(-steps // MOST_STEPS))
+    fixed_tiles = math.prod(n for n, walking in zip(counts[0], walked, strict=True) if not walking)
+    fixed_size = math.prod(size for size, walking in zip(sizes, walked, strict=True) if not walking)
+    shared = min(steps, config.programs // fixed_tiles, MOST_PARTIALS // fixed_size) if steps > LONE_STEPS else 1
+    return fixed_tiles, max(shared, -(-steps // MOST_STEPS))
 
 
 def encode(

@@ -64,7 +64,7 @@ class Sweep:
     """A job, for operands with given strides, dtypes and device. `jobs.Sweep` describes its methods."""
 
     @staticmethod
-    def counts_first(shape: Shape, dtype: torch.dtype) -> bool:
+    def can_count_inside(shape: Shape, dtype: torch.dtype) -> bool:
         return False
 
     def __init__(self, job: Job, operands: Operands) -> None:
@@ -94,7 +94,7 @@ class Sweep:
         walked = tuple(not slices or strides[len(tensors) + slices[0]][axis] == 0 for axis in range(len(sizes)))
         regions = geometry.tile(sizes, strides, walked, itemsize, config)
         accesses = [geometry.access(position, x, sizes, regions[0].tiling) for position, x in enumerate(strides)]
-        kept_tiles, splits = geometry.grid(sizes, regions, config)
+        fixed_tiles, splits = geometry.grid(sizes, regions, config)
 
         in_order = iter(accesses)
         inputs = tuple(next(in_order) if isinstance(x, Tensor) else None for x in values)
@@ -135,7 +135,7 @@ class Sweep:
         self.is_tensor = [isinstance(x, Tensor) for x in values]
         numeric = slots.DENOMINATOR.value, *range(slots.PARAMETER.value, slots.LOSS.value)
         self.numbers = operator.itemgetter(*(slot if isinstance(values[slot], float) else -1 for slot in numeric))
-        self.warps, self.programs = config.warps, kept_tiles * splits
+        self.warps, self.programs = config.warps, fixed_tiles * splits
         partial_entries = entries if splits > 1 else 0
         span = partial_entries * splits
         encoded = geometry.encode(sizes, strides, regions, accesses)
@@ -155,7 +155,7 @@ class Sweep:
             self.no_outputs = [torch.empty(0, dtype=output.dtype, device=self.device) for output in outputs]
 
     def run(self, operands: Operands, hint: Hint | None = None) -> tuple[Results, Tensor]:
-        """The guess is the scratch memory, where each program has recorded the value that it assumed."""
+        """The guess stays on the device: each program records it in the scratch memory, which is returned for it."""
         results: Results = {}
         for quantity, shape, strides, dtype in self.layouts:
             results[quantity] = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)

@@ -93,7 +93,7 @@ def _evaluate(
     curve = FORMULA(r, *parameters, SPEC.half)
 
     within = inside(frame, corner, None, TILING)
-    # The weight's share comes before the upstream gradient, which would overflow over a sum of tiny weights.
+    # The weight's portion comes before the upstream gradient, which would overflow over a sum of tiny weights.
     unit, scaled_denominator = factorize(denominator, divisor, SPEC)
     portion = (weight * unit).to(DTYPE) / scaled_denominator.to(DTYPE)
     summed: tl.tuple = ()
@@ -149,7 +149,7 @@ def _walk(
     TILING: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """Evaluate this program's tiles of one region: every `splits`-th along the walked axes, at one kept tile.
+    """Evaluate this program's tiles of one region: every `splits`-th along the walked axes, at one fixed tile.
 
     Returns their sums, and the corner of the first.
     """

@@ -86,8 +86,8 @@ def count_tiles(frame: tl.tuple, start: tl.tensor, TILING: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def locate(kept: tl.tensor, walked: tl.tensor, counts: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
-    """A tile's index along each axis, from one flat index over the kept axes and one over the walked axes."""
+def locate(fixed: tl.tensor, walked: tl.tensor, counts: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
+    """A tile's index along each axis, from one flat index over the fixed axes and one over the walked axes."""
     place: tl.tuple = ()
     for axis in tl.static_range(len(TILING.box) - 1, -1, -1):
         # A region may be empty, and then nothing is read at the place that this gives.
@@ -96,8 +96,8 @@ def locate(kept: tl.tensor, walked: tl.tensor, counts: tl.tuple, TILING: tl.cons
             place = (walked % count,) + place
             walked = walked // count
         else:
-            place = (kept % count,) + place
-            kept = kept // count
+            place = (fixed % count,) + place
+            fixed = fixed // count
     return place
 
 

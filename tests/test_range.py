@@ -75,7 +75,7 @@ def assert_within_bounds(name, rows, found):
             else:
                 right = abs(value) <= 2 / limit if abs(expected) < 1 else value * math.copysign(2, expected) >= limit
             if not right:
-                faults.append((quantity, r, parameters, value, expected))
+                faults.append(f"{quantity} at r = {r} with {parameters} is {value}, expected {expected}")
     assert not faults, (name, len(faults), faults[:4])
     return checked
 

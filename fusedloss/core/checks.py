@@ -30,9 +30,9 @@ def real(name: str, value: object) -> float:
     return float(value)
 
 
-def choice(name: str, value: object, options: tuple[str, ...]) -> None:
+def choice(name: str, value: object, options: tuple[str, ...], others: str = "") -> None:
     if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{name} must be one of {', '.join(repr(option) for option in options)}, got {value!r}")
+        raise ValueError(f"{name} must be one of {', '.join(repr(x) for x in options)}{others}, got {value!r}")
 
 
 def is_integer(value: object) -> TypeGuard[SupportsInt]:

@@ -27,14 +27,14 @@ class Sweep:
     """A job, for CPU operands with given strides. `jobs.Sweep` describes its methods."""
 
     @staticmethod
-    def counts_first(shape: Shape, dtype: torch.dtype) -> bool:
+    def can_count_inside(shape: Shape, dtype: torch.dtype) -> bool:
         return math.prod(shape) * dtype.itemsize <= blocks.BLOCK_BYTES
 
     def __init__(self, job: Job, operands: Operands, careful: bool = False) -> None:
         """A `careful` sweep divides each term of its loss before it adds them, and does both in float64."""
         self.job, self.terms = job, Terms(job, operands, careful)
         self.order = job.memory_order(operands)
-        self.is_one_block = self.counts_first(job.shape, job.dtype) and not job.sparse
+        self.is_one_block = self.can_count_inside(job.shape, job.dtype) and not job.sparse
         self.strides = {output.quantity: job.output_strides(output, operands) for output in job.outputs}
         self.summed = [output for output in job.outputs if output.summed]
         self.elementwise = [output for output in job.outputs if not output.summed]

@@ -88,7 +88,7 @@ class Plan:
         return Job(family, shape, dtype, tuple(outputs), self._weighs, self._unit, half, **options)
 
     def _count_job(self, inputs: Inputs, count: Output) -> tuple[Job, float]:
-        """A sum over the mask and weights alone, at their own size, and the share of the elements that this is."""
+        """A sum over the mask and weights alone, at their own size, and the fraction of the elements that this is."""
         counted = [x for x in (inputs.mask, inputs.weights if self._weighs else None) if x is not None]
         shape = tuple(map(max, zip(count.extent, *(extent_of(x, len(self._ones)) for x in counted), strict=True)))
         job = Job(
@@ -119,9 +119,9 @@ class Plan:
                 value = _rounded(problem.family.parameters[len(parameters)], value, problem.dtype)
             parameters += (value,)
         if self._count is not None:
-            job, share = self._count
+            job, fraction = self._count
             weights = inputs.weights.detach() if self._weighs and inputs.weights is not None else None
-            counted = Operands(None, None, inputs.mask, weights, share)
+            counted = Operands(None, None, inputs.mask, weights, fraction)
             denominator = self.sweep(job, counted).run(counted)[0]["loss"]
         elif problem.normalize == "given":
             if isinstance(inputs.normalize, Tensor):
@@ -165,7 +165,7 @@ class TotalPlan(Plan):
     """
 
     def _needs_count_first(self, groups: _Groups) -> bool:
-        return bool(groups) and not self.engine.counts_first(self.problem.shape, self.problem.dtype)
+        return bool(groups) and not self.engine.can_count_inside(self.problem.shape, self.problem.dtype)
 
     def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: _Groups) -> None:
         elementwise, summed = groups.pop(self.problem.shape, []), groups.pop(self._ones, [])

@@ -55,7 +55,7 @@ def _check_base(base: object) -> str | _BaseModule:
             f"base_loss must be a name such as 'huber' or a module of one family such as WeightedHuberLoss(), "
             f"got {type(base).__name__}"
         )
-    checks.choice("base_loss", base.lower(), tuple(_BASES))
+    checks.choice("base_loss", base.lower(), tuple(_BASES), ", or a family's module such as CauchyLoss()")
     return base.lower()
 
 

@@ -143,7 +143,7 @@ class Sweep(Protocol):
         """The elementwise gradients of a job that predicts: the early ones if their guess was right, else new ones."""
 
     @staticmethod
-    def counts_first(shape: Shape, dtype: torch.dtype) -> bool:
+    def can_count_inside(shape: Shape, dtype: torch.dtype) -> bool:
         """Whether one sweep of this size can find a mean's count and then divide its gradients by that."""
 
 

@@ -16,7 +16,7 @@ def read_fraction(alpha: float) -> tuple[float, float]:
     significand = math.frexp(alpha)[0]
     was_float32 = _fits(significand, 24) and not _fits(significand, 12)
     # So many items out of a power of two can be close to a short decimal by chance.
-    short = None if _fits(alpha, 20) else round(alpha, 3 - math.ceil(math.log10(alpha)))
+    short = None if _fits(alpha, 20) or math.isnan(alpha) else round(alpha, 3 - math.ceil(math.log10(alpha)))
     if was_float32 and short and abs(short - alpha) <= alpha * _FLOAT32_ERROR:
         return short, _FLOAT64_ERROR
     # 1 minus a float32 level has the rounding error of a number near 1, and may have lost any number of bits.

@@ -106,8 +106,9 @@ def test_strided_inputs_keep_wide_loads_and_never_divide(layout, dtype, compiler
         machine_code.main_launch(module("huber", backend="triton"), y_pred.detach(), target, **options),
     )
     assert (cost.spilled_bytes, cost.divisions) == (0, 0)
-    # Broadcast weights are read one by one. A gradient with rows of odd length cannot be aligned.
-    assert cost.load_bits == ((8 * options["weights"].element_size(), 128) if options else (128,))
+    # A row's weight is read singly, and those of the channels before the loop.
+    assert cost.load_bits == ((32, 128) if layout == "weights per row" else (128,))
+    # A gradient with rows of odd length cannot be aligned.
     assert cost.store_bits == (128,) or layout == "sliced rows of odd length"
 
 
