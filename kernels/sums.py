@@ -13,8 +13,6 @@ A mean can be in range where the sum behind it is not, so the loss is summed in 
     float64, or such weights   w · ρ over a power of two near the denominator
 """
 
-from typing import TYPE_CHECKING
-
 import triton
 import triton.language as tl
 
@@ -22,17 +20,8 @@ from .elementary import float_type, narrow
 from .slots import DENOMINATOR, LOSS, WEIGHTS
 from .tiles import address, inside_box, unpack
 
-if TYPE_CHECKING:
-    from .launch import Spec
-
 # Sums of at most this many float32 terms need no float64 to stay accurate.
 SHORT_SUM = tl.constexpr(256)
-
-
-@triton.constexpr_function
-def lane_type(spec: "Spec", output: int) -> tl.dtype:
-    """The dtype in which a lane adds up its terms of an output."""
-    return tl.float64 if spec.double or spec.outputs[output].weighted else tl.float32
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from . import prediction
 from .elementary import INF, both, float_type, narrow
 from .slots import COUNT, CUT, DENOMINATOR, ITEMS, LOSS, MASK, MEAN, PARAMETER, TARGET, UPSTREAM, WEIGHTS, Y_PRED
-from .sums import add_lanes, factorize, lane_type, loss_term, store_sums
+from .sums import add_lanes, factorize, loss_term, store_sums
 from .tiles import address, advance, box_frame, corner_of, count_tiles, inside, locate, make_frame
 
 
@@ -162,7 +162,7 @@ def _walk(
     held = _hold((tensors, strides, frame, first), parameters, TILING, SPEC)
     totals: tl.tuple = ()
     for i in tl.static_range(len(SPEC.outputs)):
-        totals += (tl.full(TILING.shape, 0, lane_type(SPEC, i)),)
+        totals += (tl.full(TILING.shape, 0, float_type(SPEC.double or SPEC.outputs[i].weighted)),)
     left = steps - split
     while left > 0:
         view = (tensors, strides, frame, corner_of(place, frame, start, TILING))
