@@ -13,7 +13,8 @@ from .core.types import Dim
 from .cpu.sweep import Sweep as CpuSweep
 from .families import Family
 from .fused import autograd
-from .fused.plans import Plan, TailPlan, TotalPlan
+from .fused.plans import Plan, TotalPlan
+from .fused.tails import TailPlan
 from .problem.describe import Problem, autocasts, check_denominator, describe
 from .problem.inputs import Inputs
 from .problem.jobs import Engine, Variable

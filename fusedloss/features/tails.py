@@ -10,8 +10,7 @@ from ..core import probes
 from ..core.types import Dim, Group
 from ..cpu.sweep import Sweep as CpuSweep
 from ..families import IDENTITY, Family
-from ..fused import autograd
-from ..fused.plans import TailPlan
+from ..fused.tails import TailPlan, apply_tail
 from ..problem.describe import Problem
 from ..problem.inputs import Inputs
 from ..reference import losses as reference
@@ -64,4 +63,4 @@ def cvar(family: Family, inputs: Inputs, dim: Dim, tail: Tail, group: Group, bac
     operands = plan.operands(inputs)
     if not plan.variables:
         return plan.select(operands, select)
-    return autograd.apply_tail(plan, select, operands, *map(operands.variable, plan.variables))
+    return apply_tail(plan, select, operands, *map(operands.variable, plan.variables))

@@ -15,12 +15,12 @@ from ..core.types import Operand
 from ..problem.inputs import Inputs
 from ..problem.jobs import Early, Operands
 from ..reference import losses as reference
-from .plans import Plan, Select, TailPlan
+from .plans import Plan
 
-_Gradients = tuple[Tensor | None, ...]
+Gradients = tuple[Tensor | None, ...]
 
 
-class _Context(FunctionCtx):
+class Context(FunctionCtx):
     saved_tensors: tuple[Tensor, ...]
     plan: Plan
     early: Early | None
@@ -31,7 +31,7 @@ class _Context(FunctionCtx):
     dtypes: list[torch.dtype | None]
 
 
-def _save(ctx: _Context, o: Operands, further: Sequence[Operand], hooked: bool) -> None:
+def save(ctx: Context, o: Operands, further: Sequence[Operand], hooked: bool) -> None:
     # A saved-tensor hook may round what it is given, or compute it anew. Counts and rankings must stay exact.
     ctx.exact = {"denominator": o.denominator, "mean": o.mean, "items": o.items, "cut": o.cut} if hooked else {}
     for name in ctx.exact:
@@ -44,7 +44,7 @@ def _save(ctx: _Context, o: Operands, further: Sequence[Operand], hooked: bool) 
     ctx.dtypes = [x.dtype if isinstance(x, Tensor) else None for x in tensors] if hooked else []
 
 
-def _restore(ctx: _Context) -> tuple[Operands, list[Tensor]]:
+def restore(ctx: Context) -> tuple[Operands, list[Tensor]]:
     saved = ctx.saved_tensors
     if ctx.dtypes:
         # The sweeps are made for forward's dtypes, which a hook need not give back.
@@ -65,7 +65,7 @@ def needs_reference(upstream: Tensor) -> bool:
     return torch.is_grad_enabled() or not (probes.is_plain(upstream) and probes.is_eager())
 
 
-def _reference_backward(plan: Plan, operands: Operands, upstream: Tensor) -> _Gradients:
+def _reference_backward(plan: Plan, operands: Operands, upstream: Tensor) -> Gradients:
     """Gradients from the reference: differentiable, and right for any kind of upstream tensor."""
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
@@ -87,7 +87,7 @@ def _reference_backward(plan: Plan, operands: Operands, upstream: Tensor) -> _Gr
     return torch.autograd.grad(result, list(alias.values()), upstream, create_graph=differentiable)
 
 
-def _backward(ctx: _Context, operands: Operands, sums: list[Tensor], upstream: Tensor) -> _Gradients:
+def differentiate(ctx: Context, operands: Operands, sums: list[Tensor], upstream: Tensor) -> Gradients:
     # The first backward takes the early gradients away. If the context still held them, autograd would copy them.
     early, ctx.early = ctx.early, None
     if needs_reference(upstream):
@@ -99,7 +99,7 @@ class Loss(torch.autograd.Function):
     """A loss. `variables` are those of the operands that want gradients, in the plan's order."""
 
     @staticmethod
-    def forward(ctx: _Context, plan: Plan, hint: Hint, operands: Operands, *variables: Tensor) -> Tensor:
+    def forward(ctx: Context, plan: Plan, hint: Hint, operands: Operands, *variables: Tensor) -> Tensor:
         hooked = probes.has_saved_tensor_hooks()
         # Checkpointing is there to save memory between forward and backward, so it gets no early gradient.
         loss, saved, early = plan.forward(operands, None if hooked else hint)
@@ -107,42 +107,13 @@ class Loss(torch.autograd.Function):
             # A captured backward of a retained graph reads this at each replay, so its memory must not be reused.
             saved.append(early.guess)  # type: ignore[arg-type]
         ctx.plan, ctx.early = plan, early
-        _save(ctx, operands, saved, hooked)
+        save(ctx, operands, saved, hooked)
         return loss
 
     @staticmethod
     @probes.never_compiled
-    def backward(ctx: _Context, upstream: Tensor) -> _Gradients:
-        return _backward(ctx, *_restore(ctx), upstream)
+    def backward(ctx: Context, upstream: Tensor) -> Gradients:
+        return differentiate(ctx, *restore(ctx), upstream)
 
 
-class Tail(torch.autograd.Function):
-    """The tail of a loss's items."""
-
-    @staticmethod
-    def forward(ctx: _Context, plan: TailPlan, select: Select, operands: Operands, *variables: Tensor) -> Tensor:
-        value, hooked = plan.select(operands, select), probes.has_saved_tensor_hooks()
-        if hooked and operands.items is not None and operands.cut is not None:
-            # The hooks are there to save memory and will not get the items, so those are kept in their smallest form.
-            operands.items, operands.cut = _sides(operands.items.to(plan.problem.dtype), operands.cut)
-        ctx.plan, ctx.early = plan, None
-        _save(ctx, operands, (), hooked)
-        return value
-
-    @staticmethod
-    @probes.never_compiled
-    def backward(ctx: _Context, upstream: Tensor) -> _Gradients:
-        operands, sums = _restore(ctx)
-        if operands.items is not None and operands.items.dtype == torch.int8:
-            operands.items = operands.items.to(ctx.plan.problem.result_dtype)
-        return _backward(ctx, operands, sums, upstream)
-
-
-apply_loss, apply_tail = probes.eager_apply(Loss), probes.eager_apply(Tail)
-
-
-def _sides(items: Tensor, cut: Tensor) -> tuple[Tensor, Tensor]:
-    """A ranking in one byte for each item: 0 below the threshold, 1 at it and 2 above it, and the cut for those."""
-    sides = (items >= cut[0]).to(torch.int8).add_(items > cut[0])
-    # Unlike an assignment, the clamp keeps a NaN.
-    return sides, torch.cat([cut[:1].clamp(1, 1), cut[1:]])
+apply_loss = probes.eager_apply(Loss)

@@ -2,22 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..core.hints import Hint
 from ..core.types import Operand, Shape
-from ..families import IDENTITY, ONE, Parameter
+from ..families import ONE, Parameter
 from ..problem.describe import Problem, check_denominator
 from ..problem.inputs import Inputs, extent_of
 from ..problem.jobs import Early, Engine, Job, Operands, Output, Results, Sweep, Variable
 
-# From the items and their count to the tail's value and cut. `fusedloss.selection` describes these.
-Select = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 # Outputs by their extent. One sweep can sum to only one extent, besides totals.
-_Groups = dict[Shape, list[Output]]
+Groups = dict[Shape, list[Output]]
 
 _MOST_SWEEPS = 48
 _HALVES = torch.float16, torch.bfloat16
@@ -45,7 +43,7 @@ class Plan:
         self._unit = 2.0 ** problem.slice_size.bit_length() if scales else 1.0
 
         gradients = [self._gradient(name, tensor) for name, tensor in variables.items()]
-        groups: _Groups = {}
+        groups: Groups = {}
         for gradient in gradients:
             if gradient.quantity != "weights":
                 groups.setdefault(gradient.extent, []).append(gradient)
@@ -71,10 +69,10 @@ class Plan:
         self._backward = [self._job(group, sparse=sparse) for group in (shared + first, *others, of_weights) if group]
         self._keeps_mean = self._weighs and bool(of_weights)
 
-    def _needs_count_first(self, groups: _Groups) -> bool:
+    def _needs_count_first(self, groups: Groups) -> bool:
         return False
 
-    def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: _Groups) -> None:
+    def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: Groups) -> None:
         """Make forward's job, and take from `groups` the gradients that it yields."""
         self._forward = self._job(outputs)
 
@@ -164,10 +162,10 @@ class TotalPlan(Plan):
     so they are for the value that a hint predicts.
     """
 
-    def _needs_count_first(self, groups: _Groups) -> bool:
+    def _needs_count_first(self, groups: Groups) -> bool:
         return bool(groups) and not self.engine.can_count_inside(self.problem.shape, self.problem.dtype)
 
-    def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: _Groups) -> None:
+    def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: Groups) -> None:
         elementwise, summed = groups.pop(self.problem.shape, []), groups.pop(self._ones, [])
         if groups:
             summed += groups.pop(next(iter(groups)))
@@ -193,32 +191,3 @@ class TotalPlan(Plan):
         for i, name in enumerate(self._summed):
             gradients[name] = sums[i] * upstream
         return gradients | super().backward(operands, upstream, (), None) if self._backward else gradients
-
-
-class TailPlan(Plan):
-    """For CVaR. Forward yields the items and selects from them, and backward compares the very same ones."""
-
-    def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: _Groups) -> None:
-        marks = inputs.mask is not None and self.problem.axes is None
-        items = outputs[0]._replace(shape=self.problem.result_extent)
-        count = [Output("count", (), self._ones, torch.float64, True)] if marks else outputs[1:]
-        self._forward = self._job([items, *count], marks_masked=marks)
-
-    def select(self, operands: Operands, select: Select) -> Tensor:
-        """The tail's value. `operands` gets the items and their cut."""
-        items, count = operands.variable("target"), None
-        if self.problem.family is not IDENTITY or operands.mask is not None or not _is_dense(items):
-            results = self.sweep(self._forward, operands).run(operands)[0]
-            items, count = results["loss"], results.get("count")
-            if count is not None and self.problem.axes is not None:
-                # That count is each sample's own. The selection wants to know how many samples have any.
-                operands.denominator, valid = count, count != 0
-                items, count = torch.where(valid, items, -torch.inf), valid.sum(dtype=torch.float64)
-        value, operands.cut = select(items.detach().as_strided((items.numel(),), (1,)), count)
-        operands.items = items
-        return value
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, in any order."""
-    return tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
