@@ -55,9 +55,9 @@ class Spec(NamedTuple):
     # These are the job's.
     counts_weights: bool
     half: bool
-    marks_masked: bool
     predicts: bool
     sparse: bool
+    two_sided: bool
 
 
 class Sweep:
@@ -75,7 +75,7 @@ class Sweep:
         slices = tuple(i for i, output in enumerate(outputs) if output.summed and not output.is_total)
 
         # Each tensor's strides along the job's axes: the operands', then the outputs'.
-        strides = [(0,) * len(job.shape) if x is operands.cut else job.strides(x) for x in tensors]
+        strides = [job.strides(x[..., 0] if x is operands.cut else x) for x in tensors]
         layouts = [job.output_strides(output, operands) for output in outputs]
         for i, (output, layout) in enumerate(zip(outputs, layouts, strict=True)):
             # Slices share their offsets, so they share the layout of the first.
@@ -125,9 +125,9 @@ class Sweep:
             counts=outputs[0].summed and "count" in self.quantities,
             counts_weights=job.counts_weights,
             half=job.half,
-            marks_masked=job.marks_masked,
             predicts=job.predicts,
             sparse=job.sparse,
+            two_sided=job.two_sided,
         )
         # A sweep that finds its own count is given a bound on that instead of a denominator.
         self.unit = float(math.prod(job.shape) // max(entries, 1)) if spec.counts else job.denominator_unit

@@ -15,12 +15,37 @@ from .tiles import address, advance, box_frame, corner_of, count_tiles, inside, 
 
 
 @triton.jit
-def _load(view: tl.tuple, wanted: tl.tensor, SLOT: tl.constexpr, TILING: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+def _load(
+    view: tl.tuple,
+    wanted: tl.tensor,
+    SLOT: tl.constexpr,
+    TILING: tl.constexpr,
+    SPEC: tl.constexpr,
+    ENTRY: tl.constexpr = 0,
+) -> tl.tensor:
     ACCESS: tl.constexpr = SPEC.inputs[SLOT]
     tensors, strides, frame, corner = view
-    pointers = address(tensors[ACCESS.position], strides[ACCESS.position], frame, corner, ACCESS, TILING)
+    pointers = address(tensors[ACCESS.position] + ENTRY, strides[ACCESS.position], frame, corner, ACCESS, TILING)
     pointers, mask = tl.broadcast(pointers, both(wanted, inside(frame, corner, ACCESS, TILING)))
     return tl.load(pointers, mask=mask)
+
+
+@triton.jit
+def _load_cut(view: tl.tuple, TILING: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    """The fields of a `fusedloss.core.cut.Cut`, for the rows of one tile."""
+    cut: tl.tuple = ()
+    for entry in tl.static_range(5 if SPEC.two_sided else 3):
+        cut += (_load(view, tl.full((), 1, tl.int1), CUT, TILING, SPEC, entry).to(float_type(SPEC.double)),)
+    return cut
+
+
+@triton.jit
+def _share(item: tl.tensor, cut: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
+    """An item's weight in the result."""
+    share = cut[1]
+    if SPEC.two_sided:
+        share = tl.where(item > cut[3], 0, tl.where(item == cut[3], cut[4], share))
+    return tl.where(item < cut[0], 0, tl.where(item == cut[0], cut[2], share))
 
 
 @triton.jit
@@ -29,9 +54,8 @@ def _hold(view: tl.tuple, parameters: tl.tuple, TILING: tl.constexpr, SPEC: tl.c
     DTYPE: tl.constexpr = float_type(SPEC.double)
     held: tl.tuple = ()
     for slot in tl.static_range(LOSS):
-        if slot == CUT and SPEC.inputs[CUT] is not None:
-            cut = view[0][SPEC.inputs[CUT].position]
-            held += ((tl.load(cut).to(DTYPE), tl.load(cut + 1).to(DTYPE), tl.load(cut + 2).to(DTYPE)),)
+        if slot == CUT and SPEC.steady[CUT]:
+            held += (_load_cut(view, TILING, SPEC),)
         elif SPEC.steady[slot]:
             held += (_load(view, tl.full((), 1, tl.int1), slot, TILING, SPEC),)
         elif slot >= PARAMETER:
@@ -43,18 +67,18 @@ def _hold(view: tl.tuple, parameters: tl.tuple, TILING: tl.constexpr, SPEC: tl.c
 
 @triton.jit
 def _read(held: tl.tuple, view: tl.tuple, TILING: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
-    """One tile of each slot, as it is stored. In place of the items it has their shares in CVaR's tail."""
+    """One tile of each slot, as it is stored. In place of the items it has their shares."""
     always = tl.full((), 1, tl.int1)
     share = held[ITEMS]
     if SPEC.inputs[ITEMS] is not None:
-        threshold, above, at = held[CUT]
-        item = (share if SPEC.steady[ITEMS] else _load(view, always, ITEMS, TILING, SPEC)).to(threshold.dtype)
-        share = tl.where(item < threshold, 0, tl.where(item == threshold, at, above))
+        item = share if SPEC.steady[ITEMS] else _load(view, always, ITEMS, TILING, SPEC)
+        cut = held[CUT] if SPEC.steady[CUT] else _load_cut(view, TILING, SPEC)
+        share = _share(item.to(float_type(SPEC.double)), cut, SPEC)
     values: tl.tuple = ()
     for slot in tl.static_range(LOSS):
         if slot == ITEMS:
             values += (share,)
-        elif SPEC.inputs[slot] is None or SPEC.steady[slot]:
+        elif slot == CUT or SPEC.inputs[slot] is None or SPEC.steady[slot]:
             values += (held[slot],)
         else:
             values += (_load(view, share != 0 if SPEC.sparse and slot <= WEIGHTS else always, slot, TILING, SPEC),)
@@ -107,8 +131,8 @@ def _evaluate(
             term = tl.where(kept, loss_term(weight, curve[0], unit, SPEC), 0)
         elif SPEC.outputs[i].quantity == LOSS:
             term = tl.where(kept, weight * curve[0], 0)
-            if SPEC.marks_masked:
-                term = tl.where(unmasked, term, -INF)
+        elif SPEC.outputs[i].quantity == ITEMS:
+            term = tl.where(unmasked, tl.where(kept, weight * curve[0], 0), -INF)
         elif SPEC.outputs[i].quantity == COUNT:
             term = tl.where(live, weight if SPEC.counts_weights else tl.full((), 1, DTYPE), 0)
         elif SPEC.outputs[i].quantity == WEIGHTS:

@@ -152,15 +152,3 @@ def divide(total: Tensor, denominator: Tensor) -> Tensor:
     empty = denominator == 0
     with probes.saved_exactly():
         return torch.where(empty, 0, total / torch.where(empty, 1, denominator))
-
-
-def tail_shares(items: Tensor, threshold: Operand, above: Operand, at: Operand, ops: Arithmetic) -> Tensor:
-    """Each item's weight in CVaR's tail, given the shares of an item above the threshold and of one at it."""
-    return ops.multiply_add(
-        ops.indicator(torch.eq, items, threshold), at, ops.indicator(torch.gt, items, threshold) * above
-    )
-
-
-def read_cut(cut: Tensor | Sequence[float]) -> tuple[Operand, Operand, Operand]:
-    """The threshold and the two shares. A tail of less than one item has none above it, however large that share."""
-    return cut[0], at_most(cut[1], 1.0), cut[2]

@@ -8,14 +8,15 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from ..core.arithmetic import as_tensor, divide, read_cut, tail_shares
+from ..core.arithmetic import as_tensor, divide
+from ..core.cut import shares
 from ..core.hints import Hint, same
 from ..core.types import Operand, Shape
 from ..problem.inputs import extent_of
 from ..problem.jobs import Early, Job, Operands, Output, Quantity, Results
 from . import blocks
 from .arithmetic import IN_BLOCK
-from .terms import Terms, sum_to, total
+from .terms import Terms, block_cut, sum_to, total
 
 # A total is a float, and any other sum a tensor with its output's extent.
 _Sums = dict[Quantity, Operand]
@@ -109,6 +110,8 @@ class Sweep:
         block = Operands(
             o.y_pred, o.target, o.mask, o.weights, o.denominator, parameters, o.upstream, o.mean, o.items, o.cut
         )
+        if index is not None and o.cut is not None and o.cut.dim() > 1:
+            block.cut = o.cut[blocks.narrowed(index, o.cut.shape[:-1])]
         for name in names:
             setattr(block, name, self._part(getattr(o, name), index, not self.as_given.get(name), name in _VALUES))
         return block
@@ -145,7 +148,7 @@ class Sweep:
         if job.sparse and operands.items is not None and operands.cut is not None:
             for view in views.values():
                 view.zero_()
-            rows = tail_shares(operands.items, *read_cut(operands.cut.tolist()), IN_BLOCK).flatten().nonzero()
+            rows = shares(operands.items, block_cut(operands.cut, job), IN_BLOCK).flatten().nonzero()
             indices = blocks.split_rows(rows.squeeze(1), job.shape, self.order, room)
         else:
             indices = blocks.split(job.shape, self.order, room)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..core.arithmetic import as_tensor, read_cut, tail_shares
+from ..core.arithmetic import as_tensor, magnitude
+from ..core.cut import Cut, read_cut, shares
 from ..core.types import Operand, Shape
 from ..families import IDENTITY, ONE
 from ..problem.jobs import Job, Operands, Output, Results
@@ -14,6 +15,8 @@ from .arithmetic import IN_BLOCK
 
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _NO_REDUCTION = 0
+# The quantities that are made of ρ.
+_VALUES = "loss", "items"
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -43,12 +46,12 @@ class Terms:
         self.job, self.careful, self.bits = job, careful, _BITS[job.dtype]
         quantities = {output.quantity for output in job.outputs}
         self.counts, self.of_weights = "count" in quantities, "weights" in quantities
-        self.differentiates = bool(quantities - {"loss", "count"})
+        self.differentiates = bool(quantities - {*_VALUES, "count"})
         self.screens = any(isinstance(x, Tensor) for x in operands.parameters)
         o = operands
         bare = o.mask is None and o.weights is None and o.items is None and not careful
         bare = bare and o.y_pred is not None and o.target is not None and o.y_pred.shape == o.target.shape
-        simple = all(x.quantity == "loss" or (x.quantity == "y_pred" and x.dtype == job.dtype) for x in job.outputs)
+        simple = all(x.quantity in _VALUES or (x.quantity == "y_pred" and x.dtype == job.dtype) for x in job.outputs)
         self.operator = job.family.operator if bare and simple else None
 
     def __call__(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
@@ -59,8 +62,8 @@ class Terms:
             return self._from_formula(block, outputs, predicted, into)
         terms, arguments = Results(), (y_pred, block.target, _NO_REDUCTION, *block.parameters)
         for output in outputs:
-            if output.quantity == "loss":
-                terms["loss"] = _deliver(operator.rho(*arguments), into.get("loss"))
+            if output.quantity in _VALUES:
+                terms[output.quantity] = _deliver(operator.rho(*arguments), into.get(output.quantity))
             else:
                 gain = _in_range(y_pred, (predicted if block.upstream is None else block.upstream) / (denominator or 1))
                 operator.backward(as_tensor(y_pred, gain), *arguments, grad_input=into["y_pred"])
@@ -85,7 +88,7 @@ class Terms:
         if self.screens:
             r, parameters = family.screen(r, parameters, IN_BLOCK)
         terms: Results = {}
-        if self.counts and outputs[0].quantity == "loss":
+        if self.counts and outputs[0].quantity in _VALUES:
             count = weight if job.counts_weights or weights is None or unmasked is None else unmasked.to(job.dtype)
             assert count is not None
             terms["count"] = _dense(count if count.shape == r.shape else count.expand_as(r))
@@ -115,11 +118,11 @@ class Terms:
         for quantity, _, _, _, summed in outputs:
             if quantity == "count":
                 continue
-            if quantity == "loss":
+            if quantity in _VALUES:
                 term, gain = curve[0](), weight
                 if self.careful:
                     term, gain = term.double(), self._over(as_tensor(r, 1.0) if weight is None else weight, denominator)
-                elif job.marks_masked and weight is not None and unmasked is not None:
+                elif quantity == "items" and weight is not None and unmasked is not None:
                     # 1 - 1/mask is 0 or -inf.
                     term, gain = term * weight + (1 - unmasked.to(job.dtype).reciprocal()), None
             else:
@@ -155,12 +158,19 @@ class Terms:
             factor = _in_range(r, factor / (denominator * self.job.denominator_unit))
         if block.items is None or block.cut is None:
             return factor, live
-        threshold, above, at = read_cut(block.cut.tolist())
-        if self.job.family is IDENTITY and -_LARGEST <= factor <= _LARGEST:
+        cut = block_cut(block.cut, self.job)
+        if self.job.family is IDENTITY and IN_BLOCK.known_below(magnitude(factor), _LARGEST):
             # Here ψ is 1, so a share of 0 needs no gate.
-            return tail_shares(block.items, threshold, above * factor, at * factor, IN_BLOCK), live
-        share = tail_shares(block.items, threshold, above, at, IN_BLOCK)
+            return shares(block.items, cut.times(factor), IN_BLOCK), live
+        share = shares(block.items, cut, IN_BLOCK)
         return share * factor, _both(self._flags(share), live)
+
+
+def block_cut(cut: Tensor, job: Job) -> Cut:
+    """The cut of a block's rows. That of a single row is read as numbers, which torch's CPU kernels handle fastest."""
+    if cut.numel() == cut.shape[-1]:
+        return read_cut((cut if cut.dim() == 1 else cut.flatten()).tolist(), job.two_sided)
+    return read_cut(tuple(entry.to(job.dtype, copy=True) for entry in cut.unbind(-1)[:5]), job.two_sided)
 
 
 def _is_extreme(denominator: Operand | None, unit: float) -> bool:

@@ -21,16 +21,16 @@ class TailPlan(Plan):
 
     def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: Groups) -> None:
         marks = inputs.mask is not None and self.problem.axes is None
-        items = outputs[0]._replace(shape=self.problem.result_extent)
+        items = outputs[0]._replace(quantity="loss" if outputs[0].summed else "items", shape=self.problem.result_extent)
         count = [Output("count", (), self._ones, torch.float64, True)] if marks else outputs[1:]
-        self._forward = self._job([items, *count], marks_masked=marks)
+        self._forward = self._job([items, *count])
 
     def select(self, operands: Operands, select: Select) -> Tensor:
         """The tail's value. `operands` gets the items and their cut."""
         items, count = operands.variable("target"), None
         if self.problem.family is not IDENTITY or operands.mask is not None or not _is_dense(items):
             results = self.sweep(self._forward, operands).run(operands)[0]
-            items, count = results["loss"], results.get("count")
+            items, count = results[self._forward.outputs[0].quantity], results.get("count")
             if count is not None and self.problem.axes is not None:
                 # That count is each sample's own. The selection wants to know how many samples have any.
                 operands.denominator, valid = count, count != 0

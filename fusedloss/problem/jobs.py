@@ -15,8 +15,9 @@ from .inputs import extent_of
 
 # An input that can have a gradient. A number stands for the family's parameter with that index.
 Variable: TypeAlias = Literal["y_pred", "target", "weights"] | int
-# What a job can yield: a variable's gradient, the loss, or the count that a mean divides by.
-Quantity: TypeAlias = Variable | Literal["loss", "count"]
+# What a job can yield: a variable's gradient, the loss, the count that a mean divides by, or the items to be ranked.
+# Those are each element's loss, and -inf where it is masked.
+Quantity: TypeAlias = Variable | Literal["loss", "count", "items"]
 Results: TypeAlias = dict[Quantity, Tensor]
 
 
@@ -34,7 +35,7 @@ class Operands:
     upstream: Operand | None = None
     # The weighted mean, which the gradient of its weights subtracts.
     mean: Operand | None = None
-    # The values that CVaR ranked, and the selection's threshold and shares.
+    # The values that were ranked, and their cut. That is a vector, or one on a further axis for each row of items.
     items: Tensor | None = None
     cut: Tensor | None = None
 
@@ -79,12 +80,14 @@ class Job:
     denominator_unit: float = 1.0
     # Inputs and results have half precision, so the formula may trade accuracy for speed.
     half: bool = False
-    # A masked element's loss is -inf, so that it never reaches CVaR's tail.
-    marks_masked: bool = False
     # Elementwise gradients are for a predicted upstream value, and summed ones for an upstream value of 1.
     predicts: bool = False
     # The items are samples, and samples outside the tail are not read.
     sparse: bool = False
+    # The cut has an upper bound too.
+    two_sided: bool = False
+    # These axes tell apart the rows of items. The items are stored row after row.
+    row_axes: tuple[int, ...] = ()
 
     @property
     def weights_dtype(self) -> torch.dtype:
@@ -106,10 +109,11 @@ class Job:
 
     def output_strides(self, output: Output, operands: Operands) -> Shape:
         """Dense strides: a gradient is laid out like its tensor, and an elementwise loss like the inputs."""
-        if output.quantity not in ("loss", "count"):
+        if output.quantity not in ("loss", "count", "items"):
             return torch.empty_like(operands.variable(output.quantity), device="meta").stride()
         strides, stride = [0] * len(output.shape), 1
-        for axis in reversed(range(len(output.shape)) if output.summed else self.memory_order(operands)):
+        order = [*self.row_axes, *(axis for axis in self.memory_order(operands) if axis not in self.row_axes)]
+        for axis in reversed(range(len(output.shape)) if output.summed else order):
             strides[axis] = stride
             stride *= output.shape[axis]
         return tuple(strides)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..core import probes
-from ..core.arithmetic import EAGER, Arithmetic, divide, read_cut, tail_shares, widest
+from ..core.arithmetic import EAGER, Arithmetic, divide, widest
+from ..core.cut import read_cut, shares
 from ..core.types import Operand
 from ..families import Family
 from ..families.family import Curve
@@ -122,7 +123,7 @@ def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
 
 def tail_sum(items: Tensor, ranked: Tensor, cut: Tensor) -> Tensor:
     """The differentiable `items`, weighted by the shares of their `ranked` values."""
-    share = tail_shares(ranked, *read_cut(cut.to(ranked.dtype)), EAGER)
+    share = shares(ranked, read_cut(cut.to(ranked.dtype).unbind(-1), False), EAGER)
     with probes.saved_exactly():
         return (torch.where(share != 0, items.to(share.dtype), 0) * share).sum()
 
