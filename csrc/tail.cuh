@@ -81,9 +81,9 @@ __device__ void conclude(const Problem<F>& problem, const Boundary& boundary) {
   problem.cut[0] = threshold;
   problem.cut[1] = threshold != threshold ? threshold : size.k > 0 ? 1.0 / divisor : 0.0;
   problem.cut[2] = weight_at / (ties == 0 ? 1.0 : ties);
-  problem.cut[3] = size.k;
-  problem.cut[4] = boundary.above;
-  problem.cut[5] = ties;
+  problem.cut[3] = threshold != threshold ? threshold : INFINITY;
+  problem.cut[4] = problem.cut[threshold == INFINITY ? 2 : 1];
+  problem.cut[5] = size.k;
 }
 
 }  // namespace fusedloss

@@ -12,7 +12,8 @@ from torch._functorch.autograd_function import VmapInfo
 from .. import selection
 from ..core import probes
 from ..reference.losses import Ranking
-from ..selection.tail import CUT_LENGTH, Tail, value_dtype
+from ..selection.cut import CUT_LENGTH, value_dtype
+from ..selection.tail import Tail
 
 # A tail's alpha, k (0 if alpha is given), exact and mean, and whether to select by sorting.
 _Option = float | bool | None

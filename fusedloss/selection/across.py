@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .cut import conclude, value_dtype
 from .radix import count_first_digit, radix_boundary
-from .tail import Tail, conclude, tail_size, value_dtype
+from .tail import Tail
+from .window import kept_ranks
 
 
 def select_across(items: Tensor, count: Tensor | None, tail: Tail, group: "dist.ProcessGroup") -> tuple[Tensor, Tensor]:
@@ -23,8 +25,9 @@ def select_across(items: Tensor, count: Tensor | None, tail: Tail, group: "dist.
     counts = torch.cat([unmasked, count_first_digit(items)])
     pool(counts)
     n, histogram = counts[0].double(), counts[1:]
-    k, rank = tail_size(n, tail)
-    value, cut = conclude(items, radix_boundary(items, rank, histogram, pool), k, histogram.sum() - n, tail)
+    kept = kept_ranks(n, tail)
+    rank = torch.zeros_like(n) + kept.last
+    value, cut = conclude(items, radix_boundary(items, rank, histogram, pool), kept, histogram.sum() - n)
     return value, _cut_for(value_dtype(items), cut)
 
 
@@ -33,7 +36,7 @@ def _cut_for(dtype: torch.dtype, cut: Tensor) -> Tensor:
 
     Rounded to the nearest, that threshold could tie with this rank's items. It is rounded down, and gives ties nothing.
     """
-    threshold, share_above, share_at, *counts = cut
+    threshold, share_above, share_at, *rest = cut
     nearest = threshold.to(dtype)
     floor = torch.where(nearest > threshold, nearest.nextafter(nearest.new_full((), -math.inf)), nearest).double()
-    return torch.stack([floor, share_above, torch.where(floor < threshold, 0.0, share_at), *counts])
+    return torch.stack([floor, share_above, torch.where(floor < threshold, 0.0, share_at), *rest])

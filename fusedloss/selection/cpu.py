@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .cut import Boundary, conclude, value_dtype
 from .radix import count_first_digit, radix_boundary, sums_above
-from .tail import Boundary, Tail, conclude, tail_size, value_dtype
+from .tail import Tail
+from .window import kept_ranks, read_on_host
 
 DIRECT_MAX = 2**14
 SHORT_TAIL_DIRECT_MAX = 2**17
@@ -32,12 +34,12 @@ def select_cpu(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tensor,
     """Select from a CPU tensor, reading values on the host."""
     length = items.shape[0]
     n = length if count is None else count.item()
-    k, rank = tail_size(n, tail)
-    found = _boundary(items, int(rank)) if rank else _Found(-math.inf, 0, length, 0.0)
+    kept = kept_ranks(n, read_on_host(tail))
+    found = _boundary(items, int(kept.last)) if kept.last else _Found(-math.inf, 0, length, 0.0)
     shrunk = None
-    if math.isfinite(found.threshold) and not math.isfinite(abs(found.sum_above) + k * abs(found.threshold)):
+    if math.isfinite(found.threshold) and not math.isfinite(abs(found.sum_above) + kept.k * abs(found.threshold)):
         shrunk = sums_above(items, found.threshold)[1].item()
-    return conclude(items, Boundary(*found, shrunk), k, length - n, tail)
+    return conclude(items, Boundary(*found, shrunk), kept, length - n)
 
 
 def sample_positions(length: int) -> Tensor:
@@ -59,7 +61,7 @@ def _boundary(items: Tensor, rank: int) -> _Found:
     if found is not None:
         return found
     boundary = radix_boundary(items, items.new_tensor(rank, dtype=torch.int64), count_first_digit(items))
-    return _Found(float(boundary.threshold), float(boundary.above), float(boundary.ties), float(boundary.sum_above))
+    return _Found(float(boundary.low), float(boundary.between), float(boundary.at_low), float(boundary.sum_between))
 
 
 def _direct_boundary(items: Tensor, rank: int) -> _Found:

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .cut import CUT_LENGTH, value_dtype
 from .fraction import read_fraction
-from .tail import CUT_LENGTH, Tail, value_dtype
+from .tail import Tail
 
 LIBRARY_PATH = Path(__file__).with_name("libfusedloss_select.so")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .tail import Boundary, sum_without_overflow
+from .cut import Boundary, sum_without_overflow
 
 # From the most significant. The items are read only for the digits that their dtype can fill: two for 16 bits, three
 # for float32.

@@ -1,13 +1,12 @@
-"""Arithmetic on Python floats, which keep small CPU calls cheap, or on float64 tensors, which need no host read."""
+"""Arithmetic on Python floats, which keep small CPU calls cheap, or on tensors, which need no host read."""
 
 import math
-from typing import TypeVar, overload
+from typing import overload
 
 import torch
 from torch import Tensor
 
 Scalar = float | Tensor
-SameScalar = TypeVar("SameScalar", float, Tensor)
 
 
 @overload
@@ -19,6 +18,9 @@ def where(condition: bool | Tensor, chosen: Scalar, otherwise: Scalar) -> Scalar
 def where(condition: bool | Tensor, chosen: Scalar, otherwise: Scalar) -> Scalar:
     if isinstance(condition, bool):
         return chosen if condition else otherwise
+    if not isinstance(chosen, Tensor) and not isinstance(otherwise, Tensor):
+        # Torch would give two numbers the default dtype.
+        chosen = torch.full_like(condition, chosen, dtype=torch.float64)
     return torch.where(condition, chosen, otherwise)
 
 
@@ -26,9 +28,25 @@ def is_finite(number: Scalar) -> bool | Tensor:
     return math.isfinite(number) if isinstance(number, (float, int)) else number.isfinite()
 
 
-def nearest_whole(number: SameScalar) -> SameScalar:
+def nearest_whole(number: Scalar) -> Scalar:
     return round(number) if isinstance(number, (float, int)) else number.round()
 
 
-def ceil(number: SameScalar) -> SameScalar:
+def ceil(number: Scalar) -> Scalar:
     return math.ceil(number) if isinstance(number, (float, int)) else number.ceil()
+
+
+def floor(number: Scalar) -> Scalar:
+    return math.floor(number) if isinstance(number, (float, int)) else number.floor()
+
+
+def log10(number: Scalar) -> Scalar:
+    return math.log10(number) if isinstance(number, (float, int)) else number.log10()
+
+
+def significand(number: Scalar) -> Scalar:
+    return math.frexp(number)[0] if isinstance(number, (float, int)) else torch.frexp(number)[0]
+
+
+def magnitude(number: Scalar) -> Scalar:
+    return abs(number) if isinstance(number, (float, int)) else number.abs()

@@ -1,12 +1,14 @@
 """Inputs for the selections, and the check of a result against a sort."""
 
 import functools
+import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import torch
 
-from fusedloss.selection import Tail, cuda
+from fusedloss.selection import Median, Tail, Trim, cuda
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 ONE_BLOCK_MAX = 2**15
@@ -23,6 +25,8 @@ TAILS = [
     Tail(1e-9, None, exact=True, mean=True),
     Tail(None, 10**30, exact=True, mean=True),
 ]
+MIDDLES = [Trim(0.1, 0.25), Median(), Trim(0.07), Trim(0.0, 0.3), Trim(0.499, 0.499), Trim(0.0)]
+WINDOWS = TAILS + MIDDLES
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -112,52 +116,93 @@ def by_sorting(losses, k):
     return (share * x)[share > 0].sum(), share
 
 
+def kept_by_definition(n, window):
+    """How many of the largest of n > 0 items are dropped, the last rank kept, and the kept items' total weight."""
+    if isinstance(window, Median):
+        return (n - 1) // 2, n // 2 + 1, 2 - n % 2
+    if isinstance(window, Trim):
+        above, below = (math.floor(Fraction(str(fraction)) * n) for fraction in window)
+        return above, n - below, n - below - above
+    size = min(window.k, n) if window.k else Fraction(str(window.alpha)) * n
+    return 0, math.ceil(size), float(size) if window.exact else math.ceil(size)
+
+
 class Sorted:
-    """The unmasked items in descending order, from which every result follows by its definition."""
+    """The unmasked items of one row in descending order, from which every result follows by its definition."""
 
     def __init__(self, items):
         self.dtype = items.dtype
-        self.descending = np.sort(items.cpu().double().numpy())[::-1]
+        self.ascending = np.sort(items.cpu().double().numpy())
+        self.descending = self.ascending[::-1]
 
-    def check(self, result, tail):
+    def check(self, result, window):
         value, cut = result
-        assert value.shape == () and value._base is None
+        assert value.shape == () and cut.shape == (6,)
         assert value.dtype == (torch.float64 if self.dtype == torch.float64 else torch.float32)
         assert cut.dtype == torch.float64
-        expected_value, magnitude, expected_cut = self._expect(tail)
-        np.testing.assert_allclose(cut.tolist()[1:3], expected_cut[1:3], rtol=1e-15, atol=0, err_msg=str(tail))
-        exact = [0, 3, 4, 5]
-        np.testing.assert_array_equal(cut.cpu().numpy()[exact], np.array(expected_cut)[exact], err_msg=str(tail))
+        *ends_and_shares, found_k = cut.tolist()
+        if len(self.descending) == 0:
+            assert [value.item(), *cut[[1, 2, 4, 5]].tolist()] == [0] * 5, window
+            return
+        dropped, last, k = kept_by_definition(len(self.descending), window)
+        assert math.isclose(found_k, k, rel_tol=1e-15), window
+        if math.isnan(self.descending[0]):
+            assert np.isnan([value.item(), *ends_and_shares]).all(), window
+            return
+        assert not isinstance(window, Tail) or cut[3] == math.inf
+        divisor = 1 if isinstance(window, Tail) and not window.mean else k
+        self._check_shares(ends_and_shares, dropped, last, k, divisor, window)
+        self._check_value(value, self.descending[dropped:last], k, divisor, window)
+
+    def _run_of(self, item):
+        """The positions from which and up to which the descending items equal ``item``."""
+        return tuple(len(self.ascending) - int(self.ascending.searchsorted(item, side)) for side in ("right", "left"))
+
+    def _check_shares(self, cut, dropped, last, k, divisor, window):
+        """The shares can change only at the ends of the window or of the cut, so those items speak for all."""
+        low, share_between, share_at_low, high, share_at_high = cut
+        ends = low, high, self.descending[dropped], self.descending[last - 1]
+        positions = {edge - step for end in ends for edge in self._run_of(end) for step in (0, 1)}
+        for item in {self.descending[at] for at in positions if 0 <= at < len(self.descending)}:
+            start, end = self._run_of(item)
+            expected = max(0, min(end, dropped + k) - max(start, dropped)) / (end - start) / divisor
+            found = share_at_low if item == low else share_at_high if item == high else 0
+            found = share_between if low < item < high else found
+            # The fractional part of a long exact tail has the rounding error of its whole length.
+            slack = 1e-15 * k / divisor / (end - start) if k % 1 else 0
+            assert math.isclose(found, expected, rel_tol=1e-15, abs_tol=slack), (window, item, cut)
+
+    def _check_value(self, value, kept, k, divisor, window):
+        expected, magnitude = kept[-1], 0.0
+        if math.isfinite(kept[-1]):
+            whole, part = kept[:-1], np.longdouble(k - (len(kept) - 1)) * kept[-1]
+            expected = (whole.sum(dtype=np.longdouble) + part) / divisor
+            magnitude = (np.abs(whole).sum(dtype=np.longdouble) + abs(part)) / divisor
 
         limits = torch.finfo(value.dtype)
-        if abs(expected_value) > limits.max:
+        if abs(expected) > limits.max:
             # A mean of finite items can pass the limit only by the rounding of this check's own sum.
-            finite_mean = tail.mean and np.isfinite(expected_value)
-            expected_value = math.copysign(limits.max if finite_mean else math.inf, expected_value)
+            finite_mean = divisor == k and np.isfinite(expected)
+            expected = math.copysign(limits.max if finite_mean else math.inf, expected)
         # A result that is itself subnormal cannot be closer than its spacing.
         spacing = limits.smallest_normal * limits.eps
         tolerance = (1e-13 if value.dtype == torch.float64 else 1e-5) * magnitude + 2 * spacing
-        tolerance = float(tolerance) if math.isfinite(expected_value) else 0
-        np.testing.assert_allclose(value.item(), float(expected_value), rtol=0, atol=tolerance, err_msg=str(tail))
+        tolerance = float(tolerance) if math.isfinite(expected) else 0
+        assert math.isclose(value.item(), float(expected), rel_tol=0, abs_tol=tolerance), (window, value, expected)
 
-    def _expect(self, tail):
-        n = len(self.descending)
-        if n == 0:
-            return 0.0, 0.0, [-math.inf, 0, 0, 0, 0, 0]
-        rank = min(tail.k, n) if tail.k else max(1, math.ceil(tail.alpha * n * (1 - 1e-14)))
-        k = tail.alpha * n if tail.exact and not tail.k and abs(tail.alpha * n - rank) > 1e-14 * rank else rank
-        if math.isnan(self.descending[0]):
-            return math.nan, 0.0, [math.nan, math.nan, math.nan, k, math.nan, math.nan]
 
-        threshold = float(self.descending[rank - 1])
-        above, ties = int((self.descending > threshold).sum()), int((self.descending == threshold).sum())
-        divisor = k if tail.mean else 1
-        cut = [threshold, 1 / divisor, (k - above) / ties / divisor, k, above, ties]
-        if math.isinf(threshold):
-            return threshold, 0.0, cut
-        whole, last = self.descending[: rank - 1], np.longdouble(k - (rank - 1)) * threshold
-        value = (whole.sum(dtype=np.longdouble) + last) / divisor
-        return value, (np.abs(whole).sum(dtype=np.longdouble) + abs(last)) / divisor, cut
+def batch_of(kinds, length, dtype=torch.float32, kept_fractions=None):
+    """A row of each kind, masked to the fractions in turn. Returns the items, their counts and each row's `Sorted`."""
+    rows = [make_items(kind, length, dtype).roll(number) for number, kind in enumerate(kinds)]
+    if kept_fractions is None:
+        return torch.stack(rows), None, [Sorted(row) for row in rows]
+    items, counts, kept = zip(*map(mask_items, rows, itertools.cycle(kept_fractions)), strict=True)
+    return torch.stack(items), torch.stack(counts), [Sorted(row) for row in kept]
+
+
+def check_rows(result, by_sort, window):
+    for row, value, cut in zip(by_sort, *(part.cpu() for part in result), strict=True):
+        row.check((value, cut), window)
 
 
 @functools.lru_cache(maxsize=1)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from fusedloss.functional import cvar
 from fusedloss.selection import select_across
-from fusedloss.selection.tail import value_dtype
+from fusedloss.selection.cut import value_dtype
 
 from .data import DTYPES, KINDS, TAILS, WORST_5_PERCENT, Sorted, by_sorting, make_items, mask_items
 

@@ -85,7 +85,7 @@ def test_the_smallest_fractions_take_one_item(alpha):
 @pytest.mark.parametrize("k, n", [(1, 10), (1, 3), (5, 7), (4000, 40_000)])
 def test_every_selection_reads_it(select, exact, k, n):
     _, cut = select(torch.arange(float(n)), None, Tail(float32(k / n), None, exact, mean=True))
-    assert (cut[0], cut[3]) == (n - k, k)
+    assert (cut[0], cut[5]) == (n - k, k)
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

@@ -82,7 +82,7 @@ def test_more_items_than_32_bits_can_count(missed):
     items[positions.to(DEVICE)] = 0
     k, ones = 2**31 + 1, length - 5 - len(positions)
     value, cut = select_cuda(items, None, Tail(None, k, exact=False, mean=False))
-    assert cut.tolist() == [1, 1, (k - 5) / ones, k, 5, ones]
+    assert cut.tolist() == [1, 1, (k - 5) / ones, math.inf, 1, k]
     assert math.isclose(value.item(), k + 10, rel_tol=1e-7)
 
 

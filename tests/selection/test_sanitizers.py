@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fusedloss.selection import Tail, cuda
-from fusedloss.selection.tail import value_dtype
+from fusedloss.selection.cut import value_dtype
 
 from .data import BRACKET_MIN, DTYPES, ONE_BLOCK_MAX, Sorted, cuda_sample_positions, make_items, misleading_items
 from .emulation import CSRC, build
