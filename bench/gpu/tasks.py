@@ -12,10 +12,10 @@ from fusedloss import parallel, selection, verify
 from fusedloss.kernels import tuning
 
 from .. import machine
-from ..suite import cases, contests, report, session, targets
+from ..suite import catalog, report, session
 from ..suite.cases import Case
+from ..suite.contests import rival_of
 from ..suite.measure import make_step, outputs, table_checksum
-from ..suite.workloads import WORKLOADS
 from . import sweep
 from .journal import Journal, Row
 from .steps import without_paths
@@ -48,9 +48,10 @@ def _compile(kind: str, case: Case) -> None:
         gc.collect()
         torch.cuda.empty_cache()
     try:
-        contest = contests.build(case, machine.device_for(kind))
-        for name in contest.contenders.keys() & {"ours", "compiled"}:
-            outputs(contest.contenders[name], contest, case.upstream != "forward")
+        contest = catalog.build(case, machine.device_for(kind))
+        for name, loss in contest.contenders.items():
+            if case.way == "compiled" or rival_of(name) in ("ours", "compiled"):
+                outputs(loss, contest, case.upstream != "forward")
     except Exception:
         # The case will fail again when it is timed, and be reported then.
         traceback.print_exc()
@@ -59,10 +60,7 @@ def _compile(kind: str, case: Case) -> None:
 def _time(name: str, kind: str, out: Path, jobs: int) -> int:
     """Compile or time the cases that have no result under the table now in use."""
     step, journal, saved = name.removeprefix("compile-"), Journal.at(out, kind), out / f"{kind}.json"
-    chosen = targets.headline(kind) if step == "headline" else cases.select(kind, full=False)
-    if kind != "gpu":
-        # On a CPU each torch.compile builds C++ for many seconds.
-        chosen = [case for case in chosen if case.way != "compiled"]
+    chosen = catalog.headline(kind) if step == "headline" else list(catalog.select(kind, False))
     run = report.load(saved) if saved.exists() else report.Run(kind, {}, [], {})
     table = table_checksum(machine.device_for(kind))
     done = {result.case for result in run.results if result.table == table and not result.replay_fault}
@@ -83,18 +81,10 @@ def _time(name: str, kind: str, out: Path, jobs: int) -> int:
 
 
 def launched_cases(kind: str) -> list[Case]:
-    """Each kernel with each kind of access, at a size that takes many programs. The selection's come last."""
-    case = partial(Case, elements=2**19 if kind == "gpu" else 2**9, backend="triton")
-    if kind != "gpu":
-        return [case("masked", layout="odd"), case("adaptive")]
-    layouts = [case("masked", layout=layout) for layout in cases.LAYOUTS]
-    features = [case(loss) for loss in ("barron", *cases.OPTIONS, *cases.ADAPTIVE)]
-    dtypes = ("float32", "bfloat16")
-    return [
-        *(c._replace(dtype=dtype) for c in [*layouts, *features] for dtype in dtypes),
-        *(case(loss) for loss in WORKLOADS),
-        *(case(loss, dtype=dtype) for loss in cases.CVAR for dtype in dtypes),
-    ]
+    """Each kernel with each kind of access, at a size that takes many programs. A rehearsal interprets two cases."""
+    if kind == "gpu":
+        return catalog.launched(2**19)
+    return [case for case in catalog.launched(2**9) if case.name in ("masked-2p9-float32-odd", "adaptive-2p9-float32")]
 
 
 def launch(kind: str, case: Case) -> None:
@@ -104,9 +94,11 @@ def launch(kind: str, case: Case) -> None:
     small = {name: {size: c._replace(programs=5) for size, c in sizes.items()} for name, sizes in usual.items()}
     for table in (usual, small):
         with sweep.under(table):
-            contest = contests.build(case, device)
+            contest = catalog.build(case, device)
             ours = contest.contenders["ours"]
             (value,) = outputs(ours, contest, backward=False)
+            if case.upstream == "forward":
+                continue
             varying = make_step(ours, contest, "varying", value)
             for step in (make_step(ours, contest, "one", value), varying, varying):
                 step()

@@ -12,8 +12,8 @@ from fusedloss import dispatch
 from fusedloss.kernels import tuning
 
 from .cases import UPSTREAMS, Case
-from .contests import Contest, Loss
-from .timing import Clock, Step, Timing, capture, peak_bytes, race, race_graphs
+from .contests import Contest, Loss, rival_of
+from .timing import Clock, Step, Timing, capture, fastest, race, race_graphs, weigh
 
 # A loss scale, which keeps float16 gradients of a long mean out of the subnormals.
 CHECKED_UPSTREAM = 2.0**15
@@ -35,6 +35,10 @@ class Result(NamedTuple):
     # Beyond the inputs, the result and the gradients.
     peak_bytes: dict[str, int]
     floor_bytes: int | None
+    # What waits between forward and backward: saved tensors, and gradients that forward has written early.
+    held_bytes: Mapping[str, int] = {}
+    # The fastest form of each rival that has several.
+    forms: Mapping[str, str] = {}
     # The timings again, by replay of a CUDA graph.
     replays: Mapping[str, Timing] = {}
     # Why a GPU's result has no replays.
@@ -80,7 +84,7 @@ def require_equal(name: str, found: Sequence[Tensor], expected: Sequence[Tensor]
 
 def make_step(loss: Loss, contest: Contest, upstream: str, value: Tensor) -> Step:
     """Forward and backward, or forward alone. `value` is an example of the loss's result."""
-    inputs, _, variables, optimizer = contest
+    inputs, variables, optimizer = contest.inputs, contest.variables, contest.optimizer
     if upstream == "forward":
         return torch.no_grad()(lambda: loss(*inputs))
     upstreams = itertools.cycle([torch.full_like(value, number) for number in UPSTREAMS[upstream]])
@@ -102,6 +106,13 @@ def _floor_bytes(inputs: Sequence[Tensor], results: Sequence[Tensor]) -> int:
     return read + written + (read + value.nbytes if gradients and value.dim() else 0)
 
 
+def _held_bytes(loss: Loss, contest: Contest, case: Case) -> int:
+    value, weight = weigh(lambda: loss(*contest.inputs), contest.inputs[0].device)
+    # A forward that no backward follows would teach ours to stop writing gradients early.
+    torch.autograd.grad(value, contest.variables, torch.full_like(value, UPSTREAMS[case.upstream][0]))
+    return max(0, weight.held - value.nbytes)
+
+
 def measure(case: Case, contest: Contest, rounds: int, clock: Clock, batch_seconds: float, replay: bool) -> Result:
     first, backward = contest.inputs[0], case.upstream != "forward"
     device = first.device
@@ -115,19 +126,26 @@ def measure(case: Case, contest: Contest, rounds: int, clock: Clock, batch_secon
             require_equal(name, found, ours, TOLERANCES[first.element_size()])
         steps[name] = make_step(loss, contest, case.upstream, found[0])
     kept = sum(tensor.nbytes for tensor in ours)
-    floor = None if contest.optimizer else _floor_bytes(contest.inputs, ours)
+    floor = _floor_bytes(contest.inputs, ours) if contest.streams else None
     del ours, found
 
+    entrants = {
+        rival: fastest({name: step for name, step in steps.items() if rival_of(name) == rival}, device, batch_seconds)
+        for rival in dict.fromkeys(map(rival_of, steps))
+    }
+    steps = {rival: steps[name] for rival, name in entrants.items()}
     for _ in range(WARM_STEPS):
         steps["ours"]()
+    held = {rival: _held_bytes(contest.contenders[name], contest, case) for rival, name in entrants.items() if backward}
     # SciPy does not allocate through torch.
-    peaks = {name: max(0, peak_bytes(step, device) - kept) for name, step in steps.items() if name != "scipy"}
+    peaks = {name: max(0, weigh(step, device)[1].peak - kept) for name, step in steps.items() if name != "scipy"}
     if floor is not None:
         source = torch.arange(floor // 8, dtype=torch.float32, device=device)
         destination = source.clone()
         steps["copy"] = lambda: destination.copy_(source)
     timings = race(steps, device, rounds, clock, batch_seconds)
-    result = Result(case, tuple(first.shape), timings, peaks, floor, table=table_checksum(device))
+    forms = {rival: name.partition("/")[2] for rival, name in entrants.items() if name != rival}
+    result = Result(case, tuple(first.shape), timings, peaks, floor, held, forms, table=table_checksum(device))
     if not replay:
         return result
     graphs = {}

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .cases import SCALES, Case, select, size_name
+from . import catalog
+from .cases import SCALES, Case, size_name
 from .measure import Result
-from .targets import MB, verdicts
+from .targets import MB
 from .timing import Timing
 
 RIVALS = {
@@ -21,14 +22,20 @@ RIVALS = {
 LEGEND = """\
 A case is forward plus backward of a module, on dense inputs with an upstream gradient of 1, unless its name says
 otherwise. 2p24 is 2²⁴ elements. Times are medians of wall time over interleaved rounds, ± half the interquartile range.
-Beside a rival's time is how many times faster ours is. For CVaR, eager code is `topk(sorted=False)`. The share of copy
-bandwidth is the time of a copy that moves the case's floor of bytes, over ours. Memory is the peak from torch's
-allocator beyond inputs, result and gradients."""
+Beside a rival's time is how many times faster ours is, and which form of the rival was the fastest. The share of copy
+bandwidth is the time of a copy that moves the case's floor of bytes, over ours. Memory comes from torch's allocator, as
+peak / held. The peak is beyond inputs, result and gradients. Held is all that waits between forward and backward,
+gradients written early included."""
+GLIBC = """\
+By default glibc hands each large tensor back to the operating system, so every large temporary costs page faults. Eager
+torch has many such temporaries, and the CPU engine has none and asks for huge pages for its results. That widens our
+lead for a reason that a tuned allocator removes."""
 NOTES = {
     "gpu": "At small sizes every contender is bound by the host's time to queue its launches. A replay runs the same "
     "steps from a CUDA graph, with no Python. A miss is the host's if the replay meets the target, and otherwise the "
     "kernel's.",
-    "cpu": "Large temporaries are fresh pages from the operating system, and their page faults are part of the time.",
+    "cpu": "Freed memory is kept mapped for every contender, as a GPU's caching allocator keeps it, except in the "
+    "last section.",
 }
 
 
@@ -50,8 +57,18 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
+def label(rival: str) -> str:
+    return RIVALS.get(rival, rival)
+
+
+def rivals_in(results: Iterable[Result]) -> list[str]:
+    """The usual rivals in their order, and then any that a topic has named."""
+    timed = dict.fromkeys(name for result in results for name in result.timings if name not in ("ours", "copy"))
+    return [name for name in RIVALS | timed if name in timed]
+
+
 def one_line(result: Result) -> str:
-    leads = [f"{result.speedup(rival):.2f}x {rival}" for rival in RIVALS if rival in result.timings]
+    leads = [f"{result.speedup(rival):.2f}x {rival}" for rival in rivals_in([result])]
     return ", ".join([f"{result.timings['ours'].median * 1e3:.3f} ms", *leads])
 
 
@@ -59,59 +76,78 @@ def _replay(result: Result) -> str:
     if not result.replays:
         return result.replay_fault
     replayed = result.replayed()
-    leads = [f"{replayed.speedup(rival):.2f}× {RIVALS[rival]}" for rival in RIVALS if rival in replayed.timings]
+    leads = [f"{replayed.speedup(rival):.2f}× {label(rival)}" for rival in rivals_in([replayed])]
     share = [f"{replayed.speedup('copy'):.0%} of copy"] if "copy" in replayed.timings else []
     return ", ".join([duration(replayed.timings["ours"].median), *leads, *share])
 
 
 def _row(result: Result, rivals: list[str], replays: bool) -> list[str]:
     timings, ours = result.timings, result.timings["ours"]
-    peaks = result.peak_bytes
+
+    def time(rival: str) -> str:
+        form = f" ({result.forms[rival]})" if rival in result.forms else ""
+        return f"{duration(timings[rival].median)}, {result.speedup(rival):.2f}×{form}"
+
+    def memory(name: str) -> str:
+        return " / ".join(f"{sizes[name] / MB:.1f}" for sizes in (result.peak_bytes, result.held_bytes) if sizes)
+
     return [
         result.case.name,
         "×".join(map(str, result.shape)),
         f"{duration(ours.median)} ± {(ours.high - ours.low) / 2 / ours.median:.0%}",
-        *(f"{duration(timings[r].median)}, {result.speedup(r):.2f}×" if r in timings else "" for r in rivals),
+        *(time(r) if r in timings else "" for r in rivals),
         f"{result.speedup('copy'):.0%}" if "copy" in timings else "",
         *([_replay(result)] if replays else []),
-        f"{peaks['ours'] / MB:.1f}",
-        ", ".join(f"{RIVALS[r]} {peaks[r] / MB:.1f}" for r in rivals if r in peaks),
+        memory("ours"),
+        ", ".join(f"{label(r)} {memory(r)}" for r in rivals if r in result.peak_bytes),
     ]
 
 
 def _results_table(results: list[Result]) -> str:
-    rivals = [rival for rival in RIVALS if any(rival in result.timings for result in results)]
-    header = ["Case", "y_pred", "Ours", *(RIVALS[rival] for rival in rivals), "Share of copy"]
+    rivals = rivals_in(results)
+    header = ["Case", "y_pred", "Ours", *map(label, rivals), "Share of copy"]
     replays = any(result.replays or result.replay_fault for result in results)
     header += [*(["By replay"] if replays else []), "Our MB", "Their MB"]
     ordered = sorted(results, key=lambda result: (result.case.loss, result.case.elements, result.case.name))
     return table(header, (_row(result, rivals, replays) for result in ordered))
 
 
-def targets_table(run: Run) -> str:
-    header = ["Forward plus backward", "Target", "Cases", "Measured", "By replay", "Worst case", "Outcome"]
-    rows = [header, *verdicts(run.results, run.kind, run.full)]
+def _verdicts_table(run: Run, allocator: str) -> str:
+    header = ["What", "Target", "Cases", "Measured", "By replay", "Worst case", "Outcome"]
+    verdicts = [v[: len(header)] for v in catalog.verdicts(run.results, run.kind, run.full) if v.allocator == allocator]
+    rows: list[Sequence[str]] = [header, *verdicts]
     if run.kind == "cpu":
         rows = [[*row[:4], *row[5:]] for row in rows]
-    coverage = f"{len(run.results)} of {len(select(run.kind, run.full))} cases measured"
+    return table(rows[0], rows[1:]) if verdicts else ""
+
+
+def targets_table(run: Run) -> str:
+    """Targets that have no result are counted, and not listed."""
+    coverage = f"{len(run.results)} of {len(catalog.select(run.kind, run.full))} cases measured"
     if run.kind == "gpu":
         coverage += f", {sum(bool(result.table) for result in run.results)} of them under a tuned table"
-    return f"{coverage}.\n\n{table(rows[0], rows[1:])}"
+    judged, every = len(catalog.verdicts(run.results, run.kind, run.full)), len(catalog.all_targets(run.kind))
+    if judged < every:
+        coverage += f". They bear on {judged} of {every} targets"
+    return f"{coverage}.\n\n{_verdicts_table(run, 'mapped')}".strip()
 
 
 def markdown(run: Run) -> str:
     headline = SCALES[run.kind].headline
+    mapped, glibc = ([r for r in run.results if r.case.allocator == name] for name in ("mapped", "glibc"))
     parts = ["# Benchmarks", f"{run.machine['hardware']}. {run.machine['versions']}.", "## Targets", targets_table(run)]
-    parts.append(f"{LEGEND} {NOTES.get(run.kind, '')}".strip())
+    parts += [*catalog.findings(mapped), "## How to read the tables", f"{LEGEND} {NOTES.get(run.kind, '')}".strip()]
     for title, results in (
-        (f"At {size_name(headline)} elements", [r for r in run.results if r.case.elements == headline]),
-        ("At other sizes", [r for r in run.results if r.case.elements != headline]),
+        (f"At {size_name(headline)} elements", [r for r in mapped if r.case.elements == headline]),
+        ("At other sizes", [r for r in mapped if r.case.elements != headline]),
     ):
         if results:
             parts += [f"## {title}", _results_table(results)]
     if run.missing:
-        parts += ["## Not measured", table(["Case", "Why"], run.missing.items())]
-    return "\n\n".join(parts) + "\n"
+        parts += ["## Skipped or failed", table(["Case", "Why"], run.missing.items())]
+    if glibc:
+        parts += ["## With glibc's defaults", GLIBC, _verdicts_table(run, "glibc"), _results_table(glibc)]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def as_json(run: Run) -> str:
@@ -125,7 +161,7 @@ def as_json(run: Run) -> str:
         }
         for result in run.results
     ]
-    targets = [verdict._asdict() for verdict in verdicts(run.results, run.kind, run.full)]
+    targets = [verdict._asdict() for verdict in catalog.verdicts(run.results, run.kind, run.full)]
     return json.dumps({**run._asdict(), "results": results, "targets": targets}, indent=1, ensure_ascii=False) + "\n"
 
 
@@ -134,7 +170,8 @@ def load(path: Path) -> Run:
     stored = json.loads(path.read_text(encoding="utf-8"))
     results = []
     for row in stored["results"]:
-        row |= {"case": Case(**row["case"]), "shape": tuple(row["shape"])}
+        case = Case(**row["case"])
+        row |= {"case": case._replace(rivals=tuple(case.rivals)), "shape": tuple(row["shape"])}
         row |= {key: {name: Timing(**t) for name, t in row[key].items()} for key in ("timings", "replays")}
         results.append(Result(*(row[field] for field in Result._fields)))
     return Run(stored["kind"], stored["machine"], results, stored["missing"], stored["full"])

@@ -12,7 +12,7 @@ import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from .. import machine
-from . import cases, contests, plot, report
+from . import cases, catalog, contests, plot, report
 from .measure import measure
 from .timing import BATCH_SECONDS, Step, own_stream
 
@@ -57,8 +57,8 @@ def test_case(
     batch_seconds = BATCH_SECONDS / 100 if kind == "rehearsal" else BATCH_SECONDS
     results = suite.run.results
     replay = kind != "cpu" and sum(bool(result.replay_fault) for result in results) < MOST_REPLAY_FAULTS
-    result = measure(case, contests.build(case, suite.device), ROUNDS[kind], clock, batch_seconds, replay)
-    results[:] = [*(earlier for earlier in results if earlier.case != case), result]
+    result = measure(case, catalog.build(case, suite.device), ROUNDS[kind], clock, batch_seconds, replay)
+    results[:] = [*(earlier for earlier in results if earlier.case.name != case.name), result]
     record_property("result", report.one_line(result))
     if result.replay_fault:
         raise BrokenCapture(result.replay_fault)
@@ -94,6 +94,9 @@ class Suite:
         if call.when != "call":
             return
         name, raised = item.callspec.id, call.excinfo
+        if raised is not None and not raised.errisinstance((pytest.skip.Exception, BrokenCapture)):
+            # An earlier run's result must not stand in for a case that now fails.
+            self.run.results[:] = [result for result in self.run.results if result.case.name != name]
         if any(result.case.name == name for result in self.run.results):
             self.run.missing.pop(name, None)
         elif raised is not None:
@@ -118,15 +121,7 @@ def run_cases(suite: Suite, *arguments: str) -> int:
     options += ["-p", "no:logging", "-o", "addopts=", "--benchmark-quiet", "--benchmark-disable-gc"]
     with own_stream(suite.device):
         status = pytest.main([__file__, *options, *arguments], plugins=[suite])
-    if suite.run.results:
+    if suite.run.results and status not in (pytest.ExitCode.NO_TESTS_COLLECTED, pytest.ExitCode.USAGE_ERROR):
         suite.save()
         plot.save(suite.run, suite.stem.with_suffix(".png"))
     return int(status)
-
-
-def main(kind: str, out: Path, full: bool = False, keyword: str = "", seconds: float = math.inf) -> int:
-    run = report.Run(kind, machine.describe(kind), [], {}, full)
-    status = run_cases(Suite(run, cases.select(kind, full), out, seconds), "-k", keyword)
-    if run.results:
-        print(f"\n{run.machine['hardware']}\n\n{report.targets_table(run)}\n\nSee {out / kind}.md")
-    return status

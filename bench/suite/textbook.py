@@ -1,6 +1,5 @@
-"""The rivals' code: each loss as a paper states it and as people write it, with no tuning and no guards."""
+"""Each loss as a paper states it, with no tuning and no guards. This is the code that torch.compile is given."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -42,10 +41,6 @@ def lookup(function: Callable[[Tensor], Tensor], end: float, device: torch.devic
         return (values[piece] + rises[piece] * (position.flatten() - piece)).view_as(x)
 
     return interpolated
-
-
-def worst_mean(losses: Tensor, alpha: float) -> Tensor:
-    return losses.flatten().topk(math.ceil(alpha * losses.numel()), sorted=False).values.mean()
 
 
 # ρ(r, *parameters), by family.

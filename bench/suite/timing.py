@@ -18,6 +18,8 @@ Clock = Callable[[list[Step]], list[float]]
 
 # Long enough that starting and draining a GPU's queue is under 1% of a batch.
 BATCH_SECONDS = 0.01
+# A race that would take longer than this has fewer rounds, down to the least.
+RACE_SECONDS, LEAST_ROUNDS = 1.0, 5
 # Steps in one CUDA graph: enough to outlast its launch, and a whole number of every cycle of upstream gradients.
 GRAPH_STEPS = 6
 
@@ -40,6 +42,18 @@ def _batch(step: Step, repeats: int, device: torch.device) -> None:
     torch.get_device_module(device).synchronize()
 
 
+def fastest(steps: Mapping[Key, Step], device: torch.device, batch_seconds: float = BATCH_SECONDS) -> Key:
+    """Which of these warm steps has the best time, of as many tries as fit in a few batches."""
+
+    def best(key: Key) -> float:
+        times: list[float] = []
+        while sum(times) < 5 * batch_seconds:
+            times += plain_clock([partial(_batch, steps[key], 1, device)])
+        return min(times)
+
+    return min(steps, key=best) if len(steps) > 1 else next(iter(steps))
+
+
 def race(
     steps: Mapping[Key, Step],
     device: torch.device,
@@ -56,6 +70,7 @@ def race(
     once = plain_clock([partial(_batch, step, 1, device) for step in steps.values()])
     repeats = [math.ceil(batch_seconds / seconds) for seconds in once]
     batches: list[Step] = [partial(_batch, step, n, device) for step, n in zip(steps.values(), repeats, strict=True)]
+    rounds = min(rounds, max(LEAST_ROUNDS, int(RACE_SECONDS / sum(once))))
     durations = clock(batches * rounds)
     return {
         key: Timing(*statistics.quantiles([d / repeats[i] for d in durations[i :: len(steps)]], method="inclusive"))
@@ -104,18 +119,28 @@ def race_graphs(
     return {key: Timing(*(seconds / GRAPH_STEPS for seconds in timing)) for key, timing in timings.items()}
 
 
-def peak_bytes(step: Step, device: torch.device) -> int:
-    """The most that `step` holds at once from torch's allocator, beyond what was allocated before it."""
+class Weight(NamedTuple):
+    """Bytes from torch's allocator, beyond those that were allocated before."""
+
+    # The most at any one time.
+    peak: int
+    # What is still allocated at the end, while the step's result is alive.
+    held: int
+
+
+def weigh(step: Callable[[], Key], device: torch.device) -> tuple[Key, Weight]:
+    """The step's result, and the memory that it took."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
-        step()
-        return torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before
+        result = step()
+        after = torch.cuda.memory_stats(device)
+        return result, Weight(after["requested_bytes.all.peak"] - before, after["requested_bytes.all.current"] - before)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        step()
+        result = step()
     events = trace.profiler.kineto_results.events()
     held = peak = 0
     for event in sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns()):
         held += event.nbytes()
         peak = max(peak, held)
-    return peak
+    return result, Weight(peak, held)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fusedloss import functional
 
+from .tuned import pseudo_huber, quantile_huber, squares
+
 
 class Workload(NamedTuple):
     # The first is y_pred, which requires a gradient.
@@ -17,6 +19,8 @@ class Workload(NamedTuple):
     # Takes the inputs and a keyword `backend`.
     ours: Callable[..., Tensor]
     plain: Callable[..., Tensor]
+    # The same with the fewest passes over memory that eager torch allows.
+    tuned: Callable[..., Tensor]
 
 
 class Draw:
@@ -51,7 +55,10 @@ def depth(elements: int, device: torch.device) -> Workload:
     def plain(y_pred: Tensor, target: Tensor, valid: Tensor) -> Tensor:
         return torch.where(valid, y_pred - target, 0).abs().sum() / valid.sum()
 
-    return Workload(((5 + draw.normal(*shape)).requires_grad_(), measured, valid), ours, plain)
+    def tuned(y_pred: Tensor, target: Tensor, valid: Tensor) -> Tensor:
+        return F.l1_loss(y_pred, torch.where(valid, target, y_pred.detach()), reduction="sum") / valid.count_nonzero()
+
+    return Workload(((5 + draw.normal(*shape)).requires_grad_(), measured, valid), ours, plain, tuned)
 
 
 def diffusion(elements: int, device: torch.device) -> Workload:
@@ -64,8 +71,11 @@ def diffusion(elements: int, device: torch.device) -> Workload:
     def plain(y_pred: Tensor, target: Tensor, delta: Tensor) -> Tensor:
         return (delta**2 * (torch.sqrt(1 + ((y_pred - target) / delta) ** 2) - 1)).mean(dim=(1, 2, 3))
 
+    def tuned(y_pred: Tensor, target: Tensor, delta: Tensor) -> Tensor:
+        return pseudo_huber(y_pred, target, lambda losses: losses.mean((1, 2, 3), keepdim=True), delta).flatten()
+
     inputs = (draw.normal(*shape).requires_grad_(), draw.normal(*shape), 0.1 + draw.uniform(shape[0], 1, 1, 1))
-    return Workload(inputs, ours, plain)
+    return Workload(inputs, ours, plain, tuned)
 
 
 def weather(elements: int, device: torch.device) -> Workload:
@@ -80,7 +90,10 @@ def weather(elements: int, device: torch.device) -> Workload:
     def plain(y_pred: Tensor, target: Tensor, weights: Tensor) -> Tensor:
         return (weights * (y_pred - target) ** 2).mean()
 
-    return Workload((draw.normal(*shape).requires_grad_(), draw.normal(*shape), weights), ours, plain)
+    def tuned(y_pred: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+        return (weights * squares(y_pred, target).sum(3, keepdim=True)).sum() / y_pred.numel()
+
+    return Workload((draw.normal(*shape).requires_grad_(), draw.normal(*shape), weights), ours, plain, tuned)
 
 
 def detection(elements: int, device: torch.device) -> Workload:
@@ -95,8 +108,12 @@ def detection(elements: int, device: torch.device) -> Workload:
         losses = F.smooth_l1_loss(y_pred, target, beta=1 / 9, reduction="none")
         return (weights * losses).sum() / avg_factor.clamp(min=1)
 
+    def tuned(y_pred: Tensor, target: Tensor, weights: Tensor, avg_factor: Tensor) -> Tensor:
+        losses = F.smooth_l1_loss(y_pred, target, beta=1 / 9, reduction="none")
+        return losses.flatten().dot(weights.flatten()) / avg_factor.clamp(min=1)
+
     inputs = (draw.normal(boxes, 4).requires_grad_(), draw.normal(boxes, 4), positive.repeat(1, 4), positive.sum())
-    return Workload(inputs, ours, plain)
+    return Workload(inputs, ours, plain, tuned)
 
 
 def forecasting(elements: int, device: torch.device) -> Workload:
@@ -112,8 +129,13 @@ def forecasting(elements: int, device: torch.device) -> Workload:
         error = target - y_pred
         return torch.maximum(levels * error, (levels - 1) * error).mean()
 
+    def tuned(y_pred: Tensor, target: Tensor, levels: Tensor) -> Tensor:
+        error = target - y_pred
+        slopes = levels - (error < 0).to(error.dtype)
+        return error.flatten().dot(slopes.flatten()) / error.numel()
+
     inputs = (draw.normal(batch, horizon, 9).requires_grad_(), draw.normal(batch, horizon, 1), levels)
-    return Workload(inputs, ours, plain)
+    return Workload(inputs, ours, plain, tuned)
 
 
 def qr_dqn(elements: int, device: torch.device) -> Workload:
@@ -130,7 +152,11 @@ def qr_dqn(elements: int, device: torch.device) -> Workload:
         huber = torch.where(error.abs() <= 1, 0.5 * error**2, error.abs() - 0.5)
         return ((levels - (error < 0).float()).abs() * huber).mean()
 
-    return Workload((draw.normal(batch, n, 1).requires_grad_(), draw.normal(batch, 1, n), levels), ours, plain)
+    def tuned(y_pred: Tensor, target: Tensor, levels: Tensor) -> Tensor:
+        y_pred, target = torch.broadcast_tensors(y_pred, target)
+        return quantile_huber(y_pred, target, torch.mean, levels, 1.0)
+
+    return Workload((draw.normal(batch, n, 1).requires_grad_(), draw.normal(batch, 1, n), levels), ours, plain, tuned)
 
 
 def forces(elements: int, device: torch.device) -> Workload:
@@ -144,8 +170,14 @@ def forces(elements: int, device: torch.device) -> Workload:
         error = (y_pred - target).abs()
         return torch.where(error <= delta, 0.5 * error**2, delta * (error - 0.5 * delta)).mean()
 
+    def tuned(y_pred: Tensor, target: Tensor, delta: Tensor) -> Tensor:
+        # With c the clipped error, the loss is c·(error − c/2) and its slope is c.
+        error = y_pred - target
+        clipped = error.detach().clamp(-delta, delta).flatten()
+        return (clipped.dot(error.flatten()) - 0.5 * clipped.dot(clipped)) / error.numel()
+
     inputs = (draw.normal(atoms, 3).requires_grad_(), draw.normal(atoms, 3), 0.1 + draw.uniform(atoms, 1))
-    return Workload(inputs, ours, plain)
+    return Workload(inputs, ours, plain, tuned)
 
 
 WORKLOADS: dict[str, Callable[[int, torch.device], Workload]] = {

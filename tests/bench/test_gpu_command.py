@@ -176,8 +176,8 @@ def timed(monkeypatch):
     chosen, timed = [Case("mse", 256), Case("l1", 256)], []
     # pytest-benchmark switches itself off where it sees this.
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
-    monkeypatch.setattr(tasks.cases, "select", lambda kind, full: chosen)
-    monkeypatch.setattr(tasks.targets, "headline", lambda kind: chosen[:1])
+    monkeypatch.setattr(tasks.catalog, "select", lambda kind, full: chosen)
+    monkeypatch.setattr(tasks.catalog, "headline", lambda kind: chosen[:1])
     monkeypatch.setattr(machine, "describe", lambda kind: {"hardware": "Abacus", "versions": "1"})
     monkeypatch.setattr(session.plot, "save", mock.Mock())
     measure = session.measure
