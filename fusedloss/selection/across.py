@@ -7,16 +7,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .cut import conclude, value_dtype
-from .radix import count_first_digit, radix_boundary
+from .cut import Boundary, conclude, value_dtype
+from .radix import count_first_digit, radix_select, sums_between
 from .tail import Tail
-from .window import kept_ranks
+from .window import Window, kept_ranks
 
 
-def select_across(items: Tensor, count: Tensor | None, tail: Tail, group: "dist.ProcessGroup") -> tuple[Tensor, Tensor]:
-    """Select as if the ranks' items were joined, exchanging only counts and sums.
+def select_across(
+    items: Tensor, count: Tensor | None, window: Window, group: "dist.ProcessGroup"
+) -> tuple[Tensor, Tensor]:
+    """Select from one row as if the ranks' items were joined, exchanging only counts and sums.
 
-    Every rank of ``group`` must call it with the same ``tail``. Their dtypes may differ: what they exchange does not
+    Every rank of ``group`` must call it with the same ``window``. Their dtypes may differ: what they exchange does not
     depend on it, because a rank could not learn the others' without waiting for its device. All get the same value,
     rounded to the `value_dtype` of their own items.
     """
@@ -25,18 +27,31 @@ def select_across(items: Tensor, count: Tensor | None, tail: Tail, group: "dist.
     counts = torch.cat([unmasked, count_first_digit(items)])
     pool(counts)
     n, histogram = counts[0].double(), counts[1:]
-    kept = kept_ranks(n, tail)
-    rank = torch.zeros_like(n) + kept.last
-    value, cut = conclude(items, radix_boundary(items, rank, histogram, pool), kept, histogram.sum() - n)
-    return value, _cut_for(value_dtype(items), cut)
+    kept, has_high = kept_ranks(n, window), not isinstance(window, Tail)
+    ranks = [torch.zeros_like(n) + rank for rank in ([kept.last, kept.dropped + 1] if has_high else [kept.last])]
+    ends, above, ties = radix_select(items, torch.stack(ranks), histogram, pool)
+
+    sums = sums_between(items, ends[0], ends[1] if has_high else None)
+    pool(sums)
+    plain, shrunk, nans = sums
+    boundary = Boundary(torch.where(nans > 0, math.nan, ends[0]), above[0], ties[0], plain, shrunk)
+    if has_high:
+        between = (above[0] - above[1] - ties[1]).clamp(min=0)
+        boundary = boundary._replace(between=between, high=ends[1], above_high=above[1], at_high=ties[1])
+    value, cut = conclude(items, boundary, kept, histogram.sum() - n)
+
+    low, share_between, share_at_low, high, share_at_high, k = cut
+    low, share_at_low = _outwards(value_dtype(items), low, share_at_low, -math.inf)
+    high, share_at_high = _outwards(value_dtype(items), high, share_at_high, math.inf)
+    return value, torch.stack([low, share_between, share_at_low, high, share_at_high, k])
 
 
-def _cut_for(dtype: torch.dtype, cut: Tensor) -> Tensor:
-    """The cut for a rank that compares in ``dtype``, which may not hold a threshold that came from another rank.
+def _outwards(dtype: torch.dtype, end: Tensor, share: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+    """An end and its share for a rank that compares in ``dtype``, which may not hold an item from another rank.
 
-    Rounded to the nearest, that threshold could tie with this rank's items. It is rounded down, and gives ties nothing.
+    Rounded to the nearest, that end could tie with this rank's items. It moves towards ``limit`` and loses its share.
     """
-    threshold, share_above, share_at, *rest = cut
-    nearest = threshold.to(dtype)
-    floor = torch.where(nearest > threshold, nearest.nextafter(nearest.new_full((), -math.inf)), nearest).double()
-    return torch.stack([floor, share_above, torch.where(floor < threshold, 0.0, share_at), *rest])
+    nearest = end.to(dtype)
+    is_inside = nearest > end if limit < 0 else nearest < end
+    moved = torch.where(is_inside, nearest.nextafter(nearest.new_full((), limit)), nearest).double()
+    return moved, torch.where((moved < end) | (moved > end), 0.0, share)

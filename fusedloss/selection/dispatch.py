@@ -8,16 +8,16 @@ from torch import Tensor
 from .cpu import select_cpu
 from .cuda import library_problem, select_cuda
 from .reference import select_torch
-from .tail import Tail
+from .window import Window
 
 
-def select(items: Tensor, count: Tensor | None, tail: Tail) -> tuple[Tensor, Tensor]:
+def select(items: Tensor, count: Tensor | None, window: Window) -> tuple[Tensor, Tensor]:
     """Run the fastest eager selection for the items' device."""
     if items.is_cpu:
-        return select_cpu(items, count, tail)
+        return select_cpu(items, count, window)
     if items.is_cuda and _library_runs_on(items.get_device()):
-        return select_cuda(items, count, tail)
-    return select_torch(items, count, tail)
+        return select_cuda(items, count, window)
+    return select_torch(items, count, window)
 
 
 @functools.cache

@@ -5,11 +5,12 @@ The keys are those of the items as float64, whatever their dtype, so that counts
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .cut import Boundary, sum_without_overflow
+from .cut import sum_without_overflow
 
 # From the most significant. The items are read only for the digits that their dtype can fill: two for 16 bits, three
 # for float32.
@@ -17,55 +18,61 @@ _DIGIT_WIDTHS = (13, 13, 13, 13, 12)
 _SIGN_AND_EXPONENT_BITS = 12
 
 
+class Places(NamedTuple):
+    """For each of some ranks: its item as float64, and how many items are above that one and equal to it."""
+
+    item: Tensor
+    above: Tensor
+    ties: Tensor
+
+
 def count_first_digit(items: Tensor) -> Tensor:
-    """The histogram with which `radix_boundary` starts."""
-    return _count_digits(items, None, 64 - _DIGIT_WIDTHS[0], _DIGIT_WIDTHS[0])
+    """The histogram with which `radix_select` starts."""
+    return _count_digits(items, None, 64 - _DIGIT_WIDTHS[0], _DIGIT_WIDTHS[0])[0]
 
 
-def radix_boundary(
-    items: Tensor, rank: Tensor, histogram: Tensor, pool: Callable[[Tensor], object] = lambda local: None
-) -> Boundary:
-    """Find the item of ``rank`` one digit at a time.
+def radix_select(
+    items: Tensor, ranks: Tensor, histogram: Tensor, pool: Callable[[Tensor], object] = lambda local: None
+) -> Places:
+    """Find the items of a vector of ``ranks``, one digit at a time.
 
     ``pool`` adds to a tensor, in place, its counterparts for the items held elsewhere. ``histogram`` is that of the
-    first digit, already pooled. With no item anywhere the threshold is -inf.
+    first digit, already pooled. With no item anywhere, -inf stands in.
     """
-    rank = rank.long().clamp(min=1)
-    digit, above = _pick_digit(histogram, rank)
+    ranks = ranks.long().clamp(min=1).unsqueeze(1)
+    digit, above = _pick_digit(histogram.expand(len(ranks), -1), ranks)
     prefix, shift = digit - 2 ** (_DIGIT_WIDTHS[0] - 1), 64 - _DIGIT_WIDTHS[0]
     for width in _DIGIT_WIDTHS[1:]:
         if 64 - shift < _key_bits(items.dtype):
             local = _count_digits(items, prefix, shift - width, width)
         else:
             # The rest of every local key is zeros, so the keys that have matched so far all fall in the first bin.
-            local = torch.nn.functional.pad(local.take(digit).reshape(1), (0, 2**width - 1))
+            local = torch.nn.functional.pad(local.gather(1, digit), (0, 2**width - 1))
         histogram = local.clone()
         pool(histogram)
-        digit, passed = _pick_digit(histogram, rank - above)
+        digit, passed = _pick_digit(histogram, ranks - above)
         prefix, shift, above = prefix * 2**width + digit, shift - width, above + passed
-    ties = histogram.take(digit)
-    threshold = torch.where(ties > 0, _item_of(prefix), -math.inf)
-
-    totals = sums_above(items, threshold)
-    pool(totals)
-    plain, shrunk, nans = totals
-    return Boundary(*[torch.where(nans > 0, math.nan, x.double()) for x in (threshold, above, ties, plain, shrunk)])
+    ties = histogram.gather(1, digit)
+    return Places(*[x.squeeze(1).double() for x in (torch.where(ties > 0, _item_of(prefix), -math.inf), above, ties)])
 
 
-def sums_above(items: Tensor, threshold: Tensor | float) -> Tensor:
-    """`sum_without_overflow` of the items above ``threshold``, and a third number that is 0 unless an item is NaN."""
+def sums_between(items: Tensor, low: Tensor, high: Tensor | None) -> Tensor:
+    """`sum_without_overflow` of the items strictly between two values, and a number that is 0 unless an item is NaN."""
     sums = [items.new_zeros(3, dtype=torch.float64)]
     for block in _blocks(items):
-        plain, shrunk = sum_without_overflow(block.where(block.double() > threshold, 0))
+        wide = block.double()
+        plain, shrunk = sum_without_overflow(
+            block.where(wide > low if high is None else (wide > low) & (wide < high), 0)
+        )
         sums.append(torch.stack([plain, shrunk, block.isnan().any().double()]))
     return torch.stack(sums).sum(0)
 
 
-def _pick_digit(histogram: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:
-    """The bin that holds the key of ``rank``, and the number of keys in higher bins."""
-    in_higher_bins = histogram.sum() - histogram.cumsum(0)
-    digit = (in_higher_bins >= rank).sum()
-    return digit, in_higher_bins.take(digit)
+def _pick_digit(histograms: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
+    """For each histogram, the bin that holds the key of its rank, and the number of keys in higher bins."""
+    in_higher_bins = histograms.sum(1, keepdim=True) - histograms.cumsum(1)
+    digit = (in_higher_bins >= ranks).sum(1, keepdim=True)
+    return digit, in_higher_bins.gather(1, digit)
 
 
 def _blocks(items: Tensor) -> Iterator[Tensor]:
@@ -73,19 +80,18 @@ def _blocks(items: Tensor) -> Iterator[Tensor]:
     yield from items.split(2**16 if items.is_cpu else 2**23)
 
 
-def _count_digits(items: Tensor, prefix: Tensor | None, shift: int, width: int) -> Tensor:
-    """Count the values of one digit among the keys whose higher digits are ``prefix``."""
-    histogram = items.new_zeros(2**width, dtype=torch.int64)
+def _count_digits(items: Tensor, prefixes: Tensor | None, shift: int, width: int) -> Tensor:
+    """For each of ``prefixes``, count the values of one digit among the keys that have those higher digits."""
+    histograms = items.new_zeros((1 if prefixes is None else len(prefixes), 2**width), dtype=torch.int64)
     for block in _blocks(items):
         leading = _keys_of(block) >> shift
-        if prefix is None:
-            digits = leading + 2 ** (width - 1)
-            counted = histogram.new_ones(()).expand_as(digits)
+        if prefixes is None:
+            histograms[0].index_add_(0, leading + 2 ** (width - 1), histograms.new_ones(()).expand_as(leading))
         else:
-            digits = leading & (2**width - 1)
-            counted = (leading >> width == prefix).long()
-        histogram.index_add_(0, digits, counted)
-    return histogram
+            digits, higher = leading & (2**width - 1), leading >> width
+            for histogram, prefix in zip(histograms, prefixes, strict=True):
+                histogram.index_add_(0, digits, (higher == prefix).long())
+    return histograms
 
 
 def _key_bits(dtype: torch.dtype) -> int:

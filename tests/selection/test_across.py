@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from fusedloss.functional import cvar
-from fusedloss.selection import select_across
+from fusedloss.selection import Median, Tail, select_across
 from fusedloss.selection.cut import value_dtype
 
-from .data import DTYPES, KINDS, TAILS, WORST_5_PERCENT, Sorted, by_sorting, make_items, mask_items
+from .data import DTYPES, KINDS, WINDOWS, WORST_5_PERCENT, Sorted, by_sorting, make_items, mask_items
 
 RANKS = 3
 
@@ -24,12 +24,13 @@ def cases():
     """Yield all ranks' items, how many each rank holds, the fraction kept by a mask or None, and the tail."""
     for row, kind in enumerate(KINDS):
         for column, dtype in enumerate(DTYPES):
-            yield make_items(kind, 1000, dtype), [701, 0, 299], None, TAILS[(row + column) % len(TAILS)]
-    for tail in TAILS:
+            yield make_items(kind, 1000, dtype), [701, 0, 299], None, WINDOWS[(row + 3 * column) % len(WINDOWS)]
+    for tail in WINDOWS:
         yield make_items("infinite", 1000), [1, 600, 399], 0.7, tail
     yield make_items("random", 300_000), [0, 299_000, 1000], None, WORST_5_PERCENT
     yield make_items("random", 30), [10, 10, 10], 0, WORST_5_PERCENT
     yield torch.empty(0), [0, 0, 0], None, WORST_5_PERCENT
+    yield torch.empty(0), [0, 0, 0], None, Median()
 
 
 def mixed_cases():
@@ -113,4 +114,6 @@ def test_ranks_may_differ_in_dtype(folder):
 
 
 def test_traffic_is_the_documented_one_for_any_batch_and_dtype(results):
-    assert {(len(sizes), sum(sizes)) for ranks in results for _, _, sizes in ranks} == {(6, 294_944)}
+    for (*_, window), ranks in zip(cases(), results, strict=True):
+        expected = 294_944 if isinstance(window, Tail) else 524_320
+        assert {(len(sizes), sum(sizes)) for _, _, sizes in ranks} == {(6, expected)}

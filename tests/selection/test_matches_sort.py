@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fusedloss.selection import Tail, cpu
+from fusedloss.selection import Tail, bracket, cpu
 
 from .data import (
     BRACKET_MIN,
@@ -41,21 +41,11 @@ def test_short_inputs(select, kind, dtype):
 @fast_selections
 @every_dtype
 @every_kind
-def test_both_sides_of_the_switch_from_short_inputs(select, kind, dtype):
-    switch = cpu.DIRECT_MAX if select is cpu.select_cpu else ONE_BLOCK_MAX
-    for length in (switch, switch + 1):
+def test_both_sides_of_the_switch_from_short_inputs(select, kind, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "DIRECT_MAX", ONE_BLOCK_MAX)
+    for length in (ONE_BLOCK_MAX, ONE_BLOCK_MAX + 1):
         items, by_sort = case(kind, length, dtype)
         for tail in TAILS[:4]:
-            by_sort.check(select(items, None, tail), tail)
-
-
-@pytest.mark.parametrize("select", ["cpu"], indirect=True)
-@every_kind
-def test_both_sides_of_the_cpu_switch_for_short_tails(select, kind):
-    for length in (cpu.SHORT_TAIL_DIRECT_MAX, cpu.SHORT_TAIL_DIRECT_MAX + 1):
-        items, by_sort = case(kind, length, torch.float32)
-        for k in (1, length // 64, length // 64 + 1):
-            tail = Tail(None, k, exact=False, mean=True)
             by_sort.check(select(items, None, tail), tail)
 
 
@@ -93,7 +83,7 @@ def test_rank_at_the_edge_of_a_run_of_ties(select, overshoot):
 @fast_selections
 def test_rank_at_the_edge_of_a_bracket_of_one_value(select):
     """The sample sees only ones, so the first and last of these ranks miss by a single item."""
-    positions = (cpu.sample_positions if select is cpu.select_cpu else cuda_sample_positions)(BRACKET_MIN)
+    positions = (bracket.sample_positions if select is cpu.select_cpu else cuda_sample_positions)(BRACKET_MIN)
     items = make_items("random", BRACKET_MIN)
     items[positions] = 1
     by_sort, above, reached = Sorted(items), int((items > 1).sum()), int((items >= 1).sum())

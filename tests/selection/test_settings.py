@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fusedloss.functional import cvar
-from fusedloss.selection import across, cpu, select_across, select_cpu, select_cuda, select_torch
+from fusedloss.selection import across, bracket, cpu, select_across, select_cpu, select_cuda, select_torch
 
 from .data import DTYPES, TAILS, WORST_HALF, make_items, mask_items, misleading_items
 
@@ -56,8 +56,9 @@ def test_every_selection(request, selection, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_cpu_fallback(dtype):
-    items = misleading_items("sample-too-low", LENGTH, cpu.sample_positions(LENGTH), dtype)
+def test_the_cpu_fallback(dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "DIRECT_MAX", LENGTH - 1)
+    items = misleading_items("sample-too-low", LENGTH, bracket.sample_positions(LENGTH), dtype)
     assert_unaffected(partial(select_cpu, items, None, WORST_HALF))
 
 
