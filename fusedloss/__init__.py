@@ -7,6 +7,7 @@ from . import losses as losses
 from . import nn as nn
 from . import special as special
 from . import testing as testing
+from .core.watch import explain as explain
 from .losses import AdaptiveRobustLoss as AdaptiveRobustLoss
 from .losses import CVaRLoss as CVaRLoss
 from .losses.families import *  # noqa: F403
@@ -15,4 +16,4 @@ __version__ = "0.1.0"
 
 # A type checker cannot read a computed list, and finds the public names from the imports.
 if not TYPE_CHECKING:
-    __all__ = [*losses.__all__, "functional", "losses", "nn", "special", "testing"]
+    __all__ = [*losses.__all__, "explain", "functional", "losses", "nn", "special", "testing"]

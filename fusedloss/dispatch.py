@@ -1,25 +1,26 @@
 """Route each call: to the kernels, to the CPU engine, or to the reference. No other module chooses an engine."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from . import selection
-from .core import probes
+from .core import probes, watch
 from .core.arithmetic import divide
 from .core.hints import Hint
 from .core.types import Dim
 from .cpu.sweep import Sweep as CpuSweep
 from .families import Family
-from .fused import autograd
+from .fused import autograd, shelf
 from .fused.plans import Plan, TotalPlan
 from .fused.tails import TailPlan
 from .problem.describe import Problem, autocasts, check_denominator, describe
 from .problem.inputs import Inputs
 from .problem.jobs import Engine, Variable
 from .reference import losses as reference
-from .reference import sharded
 
 _MOST_ROUTES = 512
 # A plan, or the bare problem if the reference is to solve it.
@@ -29,9 +30,10 @@ _shared_hints: dict[Family, Hint] = {}
 
 
 def forget() -> None:
-    """Drop the cached routes and the shared hints, so that the next call starts as the first one did."""
+    """Drop the cached routes, the shared hints and the shelves, so that the next call starts as the first one did."""
     _routes.clear()
     _shared_hints.clear()
+    shelf.forget()
 
 
 def uses_kernels(backend: str, device: torch.device) -> bool:
@@ -53,21 +55,41 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
     return True
 
 
-def _engine(inputs: Inputs, backend: str) -> Engine | None:
+def _obstacle(problem: Problem, inputs: Inputs, backend: str) -> str:
+    """Why an eager call must go to the reference, or "" if an engine can take it. Raises if the kernels must."""
     device = inputs.target.device
-    if device.type == "meta" or not all(map(probes.is_plain, inputs.tensors())):
-        return None
-    if uses_kernels(backend, device):
-        from .kernels import launch
+    if backend == "torch":
+        return "backend='torch' asks for it"
+    if device.type == "meta":
+        return "meta tensors hold no values"
+    for x in inputs.tensors():
+        if not probes.is_plain(x):
+            kind = "a lazily negated tensor (see .resolve_neg())" if x.is_neg() else f"a {type(x).__name__}"
+            why = f"an input is {kind}, whose memory does not hold its values"
+            if backend == "triton":
+                raise ValueError(f"backend='triton' cannot run the kernels: {why}; use backend='auto'")
+            return why
+    if not uses_kernels(backend, device):
+        if device.type != "cpu":
+            return f"there is no engine for {device.type}"
+        if probes.may_cache_operations():
+            return "selective checkpointing may be caching operators' results"
+    return "there are no elements" if math.prod(problem.shape) == 0 else ""
 
-        return launch.Sweep
-    return CpuSweep if backend == "auto" and device.type == "cpu" and not probes.may_cache_operations() else None
+
+def _engine(backend: str, device: torch.device) -> Engine:
+    if not uses_kernels(backend, device):
+        return CpuSweep
+    from .kernels import launch
+
+    return launch.Sweep
 
 
 def _new_route(problem: Problem, inputs: Inputs, backend: str) -> Plan | Problem:
-    engine, device = _engine(inputs, backend), inputs.target.device
-    if engine is None or math.prod(problem.shape) == 0:
+    if _obstacle(problem, inputs, backend):
         return problem
+    device = inputs.target.device
+    engine = _engine(backend, device)
     named: list[tuple[Variable, object]] = [("y_pred", inputs.y_pred), ("target", inputs.target)]
     named += [("weights", inputs.weights), *enumerate(inputs.parameters)]
     variables = {name: x for name, x in named if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()}
@@ -92,6 +114,7 @@ def route(
             backend,
             yields_items,
             inputs.residual_name,
+            inputs.is_pooled,
             torch.is_grad_enabled(),
             probes.may_cache_operations(),
             reduction == "none" and autocasts(inputs.target),
@@ -119,18 +142,52 @@ def route(
 
 def check(family: Family, inputs: Inputs, reduction: str, dim: Dim, backend: str) -> Problem:
     """Raise what `loss` would raise for these tensors and options, and launch nothing."""
-    found = route(family, inputs, reduction, dim, backend)
+    # A subclass has no route until it has been unwrapped.
+    found = (describe if inputs.has_subclass() else route)(family, inputs, reduction, dim, backend)
     problem = found if isinstance(found, Problem) else found.problem
     if problem.normalize == "given" and not isinstance(inputs.normalize, Tensor):
         check_denominator(inputs.normalize, problem.dtype)
     return problem
 
 
+def shown(
+    found: Plan | Problem, inputs: Inputs, backend: str, name: str = "", reason: str = ""
+) -> AbstractContextManager[None]:
+    """A context in which a call runs as one entry of `explain` and one event of the profiler, whatever it calls.
+
+    `name` replaces that of the family. `reason` is for a caller that has chosen the reference itself.
+    """
+    if probes.is_traced() or not watch.is_due():
+        return nullcontext()
+    if isinstance(found, Plan):
+        problem, engine = found.problem, "cpu" if found.engine is CpuSweep else "triton"
+    else:
+        problem, engine = found, "reference"
+        if probes.is_transformed():
+            reason = "torch.func or forward AD is at work"
+        reason = reason or (_obstacle(problem, inputs, backend) if probes.is_eager() else "fake tensors hold no values")
+    lead = inputs.target if inputs.y_pred is None else inputs.y_pred
+    return watch.showing(watch.Call(name or problem.family.name, problem.shape, lead.dtype, engine, reason))
+
+
+def denominator(family: Family, inputs: Inputs, dim: Dim, backend: str) -> Tensor:
+    """What a mean that is not given its denominator would divide by: detached, float64, with the result's extent."""
+    found = route(family, inputs, "mean", dim, backend)
+    problem = found if isinstance(found, Problem) else found.problem
+    if problem.normalize == "numel":
+        return torch.full(problem.result_extent, problem.slice_size, dtype=torch.float64, device=inputs.target.device)
+    return reference.denominator(problem, inputs) if isinstance(found, Problem) else found.denominator(inputs)
+
+
 def loss(family: Family, inputs: Inputs, reduction: str, dim: Dim, backend: str, hint: Hint | None = None) -> Tensor:
-    """A loss on one process."""
+    """A loss of ordinary tensors, on one process."""
     plan = route(family, inputs, reduction, dim, backend)
     if isinstance(plan, Problem):
-        return (sharded.loss if sharded.among(inputs.tensors()) else reference.loss)(plan, inputs)
+        with shown(plan, inputs, backend):
+            return reference.loss(plan, inputs)
+    if watch.is_due():
+        with shown(plan, inputs, backend):
+            return loss(family, inputs, reduction, dim, backend, hint)
     operands = plan.operands(inputs)
     if plan.variables:
         hint = hint or _shared_hints.get(family) or _shared_hints.setdefault(family, Hint())
@@ -148,8 +205,14 @@ def psi(family: Family, inputs: Inputs, backend: str) -> Tensor:
     """ψ of the residuals: the backward of their loss for an upstream gradient of 1."""
     plan = route(family, inputs, "none", None, backend)
     problem = plan if isinstance(plan, Problem) else plan.problem
-    if isinstance(plan, Problem) or plan.variables or problem.result_dtype != inputs.target.dtype:
-        return (sharded.psi if sharded.among(inputs.tensors()) else reference.psi)(problem, inputs)
-    plan = Plan(problem, inputs, plan.engine, {"target": inputs.target})
-    upstream = inputs.target.new_ones(()).expand(problem.shape)
-    return plan.backward(plan.operands(inputs), upstream, (), None)["target"]
+    name = f"{family.name}_psi"
+    if isinstance(plan, Problem) or plan.variables:
+        reason = "" if isinstance(plan, Problem) else "its gradient would be a second derivative"
+        with shown(problem, inputs, backend, name, reason):
+            return reference.psi(problem, inputs)
+    with shown(plan, inputs, backend, name):
+        # Autocast widens the result.
+        inputs = replace(inputs, target=inputs.target.to(problem.result_dtype))
+        plan = Plan(problem, inputs, plan.engine, {"target": inputs.target})
+        upstream = inputs.target.new_ones(()).expand(problem.shape)
+        return plan.backward(plan.operands(inputs), upstream, (), None)["target"]

@@ -14,9 +14,10 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from . import dispatch, families, ufuncs
+from . import families, ufuncs
 from .core import checks
 from .families import Family
+from .features import calls
 from .problem.inputs import Inputs, beside
 from .reference import sharded
 
@@ -138,7 +139,9 @@ def _on_tensors(family: Family, delta: Tensor | float, r: Tensor) -> Tensor:
     low, high = family.parameters[0].bounds(dtype)
     if not isinstance(delta, Tensor):
         if low <= delta <= min(high, torch.finfo(dtype).max):
-            return dispatch.loss(family, Inputs(None, r, parameters=(delta,), residual_name="r"), "none", None, "auto")
+            return calls.loss(
+                family, Inputs(None, r, parameters=(delta,), residual_name="r"), "none", None, None, "auto"
+            )
         delta = torch.tensor(delta, dtype=torch.float64).to(r.device, dtype)
     try:
         shape = torch.broadcast_shapes(delta.shape, r.shape)
@@ -149,4 +152,4 @@ def _on_tensors(family: Family, delta: Tensor | float, r: Tensor) -> Tensor:
         delta = sharded.replicated(delta, [r])
     # A y_pred of zeros gives the loss the axes that only delta has.
     inputs = Inputs(r.new_zeros(()).expand(delta.shape), r, ~(delta <= 0), parameters=(delta.clamp(min=low),))
-    return dispatch.loss(family, inputs, "none", None, "auto").masked_fill(delta < 0, math.inf)
+    return calls.loss(family, inputs, "none", None, None, "auto").masked_fill(delta < 0, math.inf)

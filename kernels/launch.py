@@ -19,7 +19,8 @@ from .sums import SHORT_SUM, finish_kernel
 from .sweep import sweep_kernel
 from .tuning import config_for
 
-FORWARD, CHECK, RECOMPUTE = prediction.FORWARD.value, prediction.CHECK.value, prediction.RECOMPUTE.value
+WITHHOLD, FORWARD = prediction.WITHHOLD.value, prediction.FORWARD.value
+CHECK, RECOMPUTE = prediction.CHECK.value, prediction.RECOMPUTE.value
 
 
 class Store(NamedTuple):
@@ -85,6 +86,8 @@ class Sweep:
             )
             layouts[i] = strides_at(output.shape, output.extent, strides[-1]) if shares else layout
         self.layouts = [(o.quantity, o.shape, layout, o.dtype) for o, layout in zip(outputs, layouts, strict=True)]
+        self.summed = [x for x, output in zip(self.layouts, outputs, strict=True) if output.summed]
+        self.predicts = job.predicts
         self.elementwise = [x for x, output in zip(self.layouts, outputs, strict=True) if not output.summed]
 
         order = job.memory_order(operands)
@@ -151,25 +154,27 @@ class Sweep:
         # Stand-ins with the right dtypes for pointers that a launch does not use.
         with torch.inference_mode(False):
             self.no_scratch = torch.empty(0, dtype=torch.float64, device=self.device)
-            self.no_upstream = torch.empty(0, dtype=job.dtype, device=self.device)
+            self.no_upstream = torch.empty(0, dtype=outputs[0].dtype, device=self.device)
             self.no_outputs = [torch.empty(0, dtype=output.dtype, device=self.device) for output in outputs]
 
     def run(self, operands: Operands, hint: Hint | None = None) -> tuple[Results, Tensor]:
         """The guess stays on the device: each program records it in the scratch memory, which is returned for it."""
         results: Results = {}
-        for quantity, shape, strides, dtype in self.layouts:
+        withholds = hint is None and self.predicts
+        for quantity, shape, strides, dtype in self.summed if withholds else self.layouts:
             results[quantity] = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
         scratch = self.no_scratch.new_empty(self.scratch_size) if self.scratch_size else self.no_scratch
         values = operands.values()
         denominator, *parameters = self.numbers((*values, 1.0))
-        tensors = (*compress(values, self.is_tensor), *results.values())
+        outputs = map(results.get, self.quantities, self.no_outputs) if withholds else results.values()
+        tensors = (*compress(values, self.is_tensor), *outputs)
         state = self.no_scratch if hint is None else hint.on(self.device)
         arguments = (
             tensors,
             scratch,
             state,
             self.no_upstream,
-            FORWARD,
+            WITHHOLD if withholds else FORWARD,
             denominator * self.unit,
             *parameters,
             *self.static,

@@ -9,7 +9,9 @@ import triton.language as tl
 
 from .elementary import INF
 
-# The same compiled kernel runs in all three phases, so a recomputed gradient has the bits of a predicted one.
+# The same compiled kernel runs in all phases, so a recomputed gradient has the bits of a predicted one, and a loss has
+# the same bits whether or not its forward withholds the gradient.
+WITHHOLD = tl.constexpr(-1)
 FORWARD = tl.constexpr(0)
 CHECK = tl.constexpr(1)
 RECOMPUTE = tl.constexpr(2)
@@ -46,6 +48,9 @@ def resolve(
         upstream = tl.sum(bits).to(tl.float64, bitcast=True)
         tl.store(records + program, upstream)
         writes = upstream == upstream
+    elif phase == WITHHOLD:
+        upstream = tl.full((), 1, tl.float64)
+        writes = tl.full((), 0, tl.int1)
     else:
         upstream = tl.load(actual).to(tl.float64)
         writes = phase == RECOMPUTE

@@ -223,7 +223,7 @@ def sweep_kernel(
     if SPEC.predicts:
         upstream, writes = prediction.resolve(phase, hint, scratch, actual, SPEC.threads)
         predicted = upstream.to(DTYPE)
-        if (phase != prediction.FORWARD) & ~writes:
+        if (phase > prediction.FORWARD) & ~writes:
             return
     exact_divisor = tl.full((), divisor, tl.float64)
     operands = (tensors, strides, exact_divisor, (first, second, third), predicted, writes)
@@ -242,5 +242,5 @@ def sweep_kernel(
                 joined += (sums[i] + more[i],)
             sums = joined
 
-    if phase == prediction.FORWARD:
+    if phase <= prediction.FORWARD:
         store_sums(sums, (tensors, strides, box_frame(sizes, BULK), corner), scratch, span, splits, exact_divisor, SPEC)

@@ -106,7 +106,7 @@ def test_a_steady_backward_on_the_cpu_computes_nothing(upstream, monkeypatch):
 def test_the_gradient_is_handed_over_without_a_copy(engine):
     y_pred = torch.randn(4, 3, 5, 5).contiguous(memory_format=torch.channels_last).requires_grad_()
     value = module("huber", backend=engine)(y_pred, torch.randn(4, 3, 5, 5))
-    address = value.grad_fn.early.gradients["y_pred"].data_ptr()
+    address = value.grad_fn.ticket.early.gradients["y_pred"].data_ptr()
     value.backward()
     assert y_pred.grad.data_ptr() == address
     assert y_pred.grad.stride() == y_pred.stride()

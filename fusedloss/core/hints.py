@@ -38,9 +38,15 @@ class Hint:
     def __init__(self) -> None:
         self.host = HostHint()
         self._devices: dict[torch.device, Tensor] = {}
+        self._spare: Hint | None = None
 
     def __reduce__(self) -> tuple[type["Hint"], tuple[()]]:
         return Hint, ()
+
+    def spare(self) -> "Hint":
+        """A second hint, for a term that meets one with this hint in the same step."""
+        self._spare = self._spare or Hint()
+        return self._spare
 
     def on(self, device: torch.device) -> Tensor:
         """The kernels' hint. One that would be made inside a graph capture is not kept, and expects nothing."""

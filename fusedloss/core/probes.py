@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -62,6 +62,15 @@ def is_eager() -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory holds its values. Subclasses, batched, lazily negated and zero tensors do not."""
     return type(tensor) in _PLAIN and torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def is_thin_subclass(tensor: Tensor) -> bool:
+    """Whether it is a subclass that overrides at most `__torch_function__`, so that torch's kernels read its memory."""
+    return type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -57,7 +57,7 @@ class Sweep:
             blocks.keep_temporaries_mapped()
 
     def run(self, operands: Operands, hint: Hint | None = None) -> tuple[Results, float]:
-        guess = 1.0 if hint is None else hint.host.expected
+        guess = hint.host.expected if hint is not None else math.nan if self.job.predicts else 1.0
         return self._compute(operands, self.job.outputs if guess == guess else self.summed, guess), guess
 
     def settle(self, operands: Operands, upstream: Tensor, early: Early | None) -> Results:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..core import probes
+from ..core import probes, watch
 from ..core.hints import Hint
 from ..core.types import Operand
 from ..problem.inputs import Inputs
 from ..problem.jobs import Early, Operands
 from ..reference import losses as reference
 from .plans import Plan
+from .shelf import Ticket
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -23,7 +24,7 @@ Gradients = tuple[Tensor | None, ...]
 class Context(FunctionCtx):
     saved_tensors: tuple[Tensor, ...]
     plan: Plan
-    early: Early | None
+    ticket: Ticket | None
     # The denominator and the parameters, with None for those that are saved as tensors.
     numbers: list[float | None]
     # Under saved-tensor hooks: what was kept from them, and the dtypes of what was not.
@@ -87,12 +88,20 @@ def _reference_backward(plan: Plan, operands: Operands, upstream: Tensor) -> Gra
     return torch.autograd.grad(result, list(alias.values()), upstream, create_graph=differentiable)
 
 
-def differentiate(ctx: Context, operands: Operands, sums: list[Tensor], upstream: Tensor) -> Gradients:
-    # The first backward takes the early gradients away. If the context still held them, autograd would copy them.
-    early, ctx.early = ctx.early, None
+def differentiate(
+    ctx: Context, operands: Operands, sums: list[Tensor], upstream: Tensor, early: Early | None = None
+) -> Gradients:
+    plan = ctx.plan
+    if type(upstream) is not Tensor and probes.is_thin_subclass(upstream):
+        upstream = upstream.as_subclass(Tensor)
     if needs_reference(upstream):
-        return None, None, None, *_reference_backward(ctx.plan, operands, upstream)
-    return None, None, None, *map(ctx.plan.backward(operands, upstream, sums, early).get, ctx.plan.variables)
+        return None, None, None, *_reference_backward(plan, operands, upstream)
+    if probes.is_profiling():
+        with watch.event(f"{plan.problem.family.name}_backward"):
+            gradients = plan.backward(operands, upstream, sums, early)
+    else:
+        gradients = plan.backward(operands, upstream, sums, early)
+    return None, None, None, *map(gradients.get, plan.variables)
 
 
 class Loss(torch.autograd.Function):
@@ -102,18 +111,22 @@ class Loss(torch.autograd.Function):
     def forward(ctx: Context, plan: Plan, hint: Hint, operands: Operands, *variables: Tensor) -> Tensor:
         hooked = probes.has_saved_tensor_hooks()
         # Checkpointing is there to save memory between forward and backward, so it gets no early gradient.
-        loss, saved, early = plan.forward(operands, None if hooked else hint)
-        if early is not None and type(early.guess) is not float:
-            # A captured backward of a retained graph reads this at each replay, so its memory must not be reused.
-            saved.append(early.guess)  # type: ignore[arg-type]
-        ctx.plan, ctx.early = plan, early
+        ticket = None if hooked or plan.early_size is None else plan.shelf.reserve(hint, plan.early_size)
+        loss, saved, early = plan.forward(operands, None if ticket is None else ticket.hint)
+        if ticket is not None and early is not None:
+            ticket.early = early
+            if type(early.guess) is not float:
+                # A captured backward of a retained graph reads this at each replay, so its memory must not be reused.
+                saved.append(early.guess)  # type: ignore[arg-type]
+        ctx.plan, ctx.ticket = plan, ticket
         save(ctx, operands, saved, hooked)
         return loss
 
     @staticmethod
     @probes.never_compiled
     def backward(ctx: Context, upstream: Tensor) -> Gradients:
-        return differentiate(ctx, *restore(ctx), upstream)
+        ticket = ctx.ticket
+        return differentiate(ctx, *restore(ctx), upstream, None if ticket is None else ticket.shelf.claim(ticket))
 
 
 apply_loss = probes.eager_apply(Loss)

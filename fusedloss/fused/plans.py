@@ -13,6 +13,7 @@ from ..families import ONE, Parameter
 from ..problem.describe import Problem, check_denominator
 from ..problem.inputs import Inputs, extent_of
 from ..problem.jobs import Early, Engine, Job, Operands, Output, Results, Sweep, Variable
+from .shelf import shelf_on
 
 # Outputs by their extent. One sweep can sum to only one extent, besides totals.
 Groups = dict[Shape, list[Output]]
@@ -32,11 +33,15 @@ class Plan:
         self.problem, self.engine, self.variables = problem, engine, list(variables)
         given = inputs.normalize
         self.learns_denominator = isinstance(given, Tensor) and given.requires_grad and torch.is_grad_enabled()
+        # What forward can write for a predicted upstream gradient: the bytes of all, and of the largest.
+        self.early_size: tuple[int, int] | None = None
+        self.shelf = shelf_on(inputs.target.device)
         self._sweeps: dict[tuple[object, ...], Sweep] = {}
         self._half = all(x is None or x.dtype in _HALVES for x in (inputs.y_pred, inputs.target))
         self._ones = (1,) * len(problem.shape)
         self._denominator: Operand | None = float(problem.slice_size) if problem.normalize == "numel" else None
         self._weighs = problem.normalize == "weights"
+        self._has_wide_denominator = self._weighs or (inputs.is_pooled and inputs.weights is not None)
         # No dtype is wide enough for every product of float64 weights and losses, so such weights are scaled by their
         # sum, which must then be known first.
         scales = problem.has_float64_weights(inputs)
@@ -50,13 +55,13 @@ class Plan:
 
         reduces = problem.axes is not None
         outputs = [Output("loss", problem.result_shape, problem.result_extent, problem.result_dtype, reduces)]
-        self._count: tuple[Job, float] | None = None
+        self._counts_first = False
         if problem.normalize in ("weights", "valid"):
             extent = problem.result_extent
             count = Output("count", extent, extent, torch.float64 if self._weighs else problem.dtype, True)
-            if scales or self._needs_count_first(groups):
-                self._count = self._count_job(inputs, count)
-            else:
+            self._count = self._count_job(inputs, count)
+            self._counts_first = scales or self._needs_count_first(groups)
+            if not self._counts_first:
                 outputs.append(count)
         self._plan_forward(inputs, outputs, groups)
 
@@ -83,7 +88,7 @@ class Plan:
     def _job(self, outputs: Sequence[Output], **options: bool) -> Job:
         family, shape, dtype = self.problem.family, self.problem.shape, self.problem.dtype
         half = self._half and all(output.summed or output.dtype in _HALVES for output in outputs)
-        return Job(family, shape, dtype, tuple(outputs), self._weighs, self._unit, half, **options)
+        return Job(family, shape, dtype, tuple(outputs), self._has_wide_denominator, self._unit, half, **options)
 
     def _count_job(self, inputs: Inputs, count: Output) -> tuple[Job, float]:
         """A sum over the mask and weights alone, at their own size, and the fraction of the elements that this is."""
@@ -108,6 +113,17 @@ class Plan:
             sweep = self._sweeps[key] = self.engine(job, operands)
         return sweep
 
+    def _counted(self, inputs: Inputs) -> Tensor:
+        job, fraction = self._count
+        weights = inputs.weights.detach() if self._weighs and inputs.weights is not None else None
+        counted = Operands(None, None, inputs.mask, weights, fraction)
+        return self.sweep(job, counted).run(counted)[0]["loss"]
+
+    def denominator(self, inputs: Inputs) -> Tensor:
+        """That of a mean by "weights" or "valid", in float64. It reads nothing but the mask and the weights."""
+        count = self._counted(inputs).double()
+        return count if self._unit == 1 else count * self._unit
+
     def operands(self, inputs: Inputs) -> Operands:
         """A call's operands: its numbers checked and rounded, and its denominator unless forward is to count that."""
         problem, denominator = self.problem, self._denominator
@@ -116,11 +132,8 @@ class Plan:
             if type(value) is float or not isinstance(value, Tensor):
                 value = _rounded(problem.family.parameters[len(parameters)], value, problem.dtype)
             parameters += (value,)
-        if self._count is not None:
-            job, fraction = self._count
-            weights = inputs.weights.detach() if self._weighs and inputs.weights is not None else None
-            counted = Operands(None, None, inputs.mask, weights, fraction)
-            denominator = self.sweep(job, counted).run(counted)[0]["loss"]
+        if self._counts_first:
+            denominator = self._counted(inputs)
         elif problem.normalize == "given":
             if isinstance(inputs.normalize, Tensor):
                 denominator = inputs.normalize.detach()
@@ -130,7 +143,10 @@ class Plan:
         return Operands(inputs.y_pred, inputs.target, inputs.mask, inputs.weights, denominator, parameters)
 
     def forward(self, operands: Operands, hint: Hint | None) -> tuple[Tensor, list[Tensor], Early | None]:
-        """The loss, the summed gradients that came with it, and the early ones. `operands` gets what backward needs."""
+        """The loss, the summed gradients that came with it, and the early ones. `operands` gets what backward needs.
+
+        Only a plan with an `early_size` takes a hint, and with none it writes no early gradient.
+        """
         return self._note(operands, self.sweep(self._forward, operands).run(operands)[0]), [], None
 
     def _note(self, operands: Operands, results: Results) -> Tensor:
@@ -173,12 +189,12 @@ class TotalPlan(Plan):
         outputs = outputs + [gradient._replace(dtype=self.problem.dtype) for gradient in summed]
         self._forward = self._job(outputs)
         self._predicting = self._job(outputs + elementwise, predicts=True) if elementwise else None
+        if elementwise:
+            sizes = [math.prod(gradient.shape) * gradient.dtype.itemsize for gradient in elementwise]
+            self.early_size = sum(sizes), max(sizes)
 
     def forward(self, operands: Operands, hint: Hint | None) -> tuple[Tensor, list[Tensor], Early | None]:
-        job = self._predicting
-        if job is None or hint is None:
-            job, hint = self._forward, None
-        results, guess = self.sweep(job, operands).run(operands, hint)
+        results, guess = self.sweep(self._predicting or self._forward, operands).run(operands, hint)
         loss, sums = self._note(operands, results), list(map(results.pop, self._summed))
         return loss, sums, None if hint is None else Early(results, guess, hint)
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from .. import dispatch
 from ..core import checks
 from ..core.hints import Hint
 from ..core.types import Dim, Group, Normalize, Value
@@ -207,14 +206,16 @@ class Loss(nn.Module):
     def rho(self, r: Tensor) -> Tensor:
         """The loss at each residual r = target - y_pred."""
         family, values = self.curve()
-        return dispatch.loss(family, Inputs(None, r, parameters=values, residual_name="r"), "none", None, self.backend)
+        return calls.loss(
+            family, Inputs(None, r, parameters=values, residual_name="r"), "none", None, None, self.backend
+        )
 
     def psi(self, r: Tensor) -> Tensor:
         """The influence dρ/dr at each residual."""
         if "rho" in self.replaced and "psi" not in self.replaced:
             raise self._ignored(("rho",), "psi")
         family, values = self.curve()
-        return dispatch.psi(family, Inputs(None, r, parameters=values, residual_name="r"), self.backend)
+        return calls.psi(family, Inputs(None, r, parameters=values, residual_name="r"), self.backend)
 
 
 class ReducedLoss(Loss):

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from .. import dispatch, families
-from ..core import checks
+from .. import families
+from ..core import checks, probes
 from ..core.hints import Hint
 from ..core.types import Normalize
 from ..families import Family
+from ..features import calls, subclasses
 from ..problem.describe import autocasts
 from ..problem.inputs import Inputs
 
@@ -55,7 +56,12 @@ def _hand_over(
         # The graph records our function, so that it is still ours that runs.
         return handle_torch_function(getattr(functional, name), tensors, input, target, **options)
     # Others know torch's function only.
-    return getattr(torch.nn.functional, name)(input, target, **options)
+    theirs = getattr(torch.nn.functional, name)
+    others = [x for x in tensors if type(x) not in _ORDINARY]
+    if probes.is_eager() and all(isinstance(x, Tensor) and probes.is_thin_subclass(x) for x in others):
+        with subclasses.Replacing(theirs, getattr(functional, name)):
+            return theirs(input, target, **options)
+    return theirs(input, target, **options)
 
 
 def loss(
@@ -110,7 +116,7 @@ def loss(
         dtype = torch.float32
 
     inputs = Inputs(input, target, None, weight, normalize, parameters)
-    result = dispatch.loss(family, inputs, reduction, None, "auto", hint)
+    result = calls.loss(family, inputs, reduction, None, None, "auto", hint)
     size = input.numel() * target.numel()
     if reduction == "mean" and (torch.compiler.is_compiling() or size == 0):
         # An empty mean is NaN. A tracer may not know the size, so it gets the test as a tensor operation.

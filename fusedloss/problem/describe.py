@@ -114,7 +114,7 @@ def describe(
     family: Family, inputs: Inputs, reduction: str, dim: Dim, backend: str, yields_items: bool = False
 ) -> Problem:
     """Check everything but the parameters' numbers."""
-    checks.options(reduction, dim, inputs.normalize, None, backend)
+    checks.options(reduction, dim, "weights" if inputs.is_pooled else inputs.normalize, None, backend)
     target, target_name = inputs.target, inputs.residual_name or "target"
     # The call's device and dtype are those of its first tensor.
     lead_name, lead = (target_name, target) if inputs.residual_name else ("y_pred", inputs.y_pred)
@@ -145,6 +145,8 @@ def describe(
     if yields_items:
         # Given losses are ranked as they are, and computed ones before they are rounded to half precision.
         result_dtype = target.dtype if family is IDENTITY else dtype
+    elif inputs.is_pooled:
+        result_dtype = torch.float64
     elif reduction == "none" and not autocasts(target):
         result_dtype = promoted
     axes = None if reduction == "none" else _axes(dim, len(shape))

@@ -1,6 +1,7 @@
 """A call's tensors and numbers, as the caller gave them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
 import torch
@@ -10,6 +11,8 @@ from ..core.arithmetic import widest
 from ..core.types import Normalize, Shape, Value
 
 _Value = TypeVar("_Value", bound=Value)
+_Given = TypeVar("_Given")
+_ORDINARY = (Tensor, type(None), str, float, torch.nn.Parameter, int)
 
 
 @dataclass(slots=True)
@@ -25,6 +28,9 @@ class Inputs:
     parameters: tuple[Value, ...] = ()
     # If there is no y_pred, `target` is the residual itself, and this is the name by which the caller knows it.
     residual_name: str = ""
+    # The result is a share that others will be added to, so it stays in float64. `normalize` has been checked already,
+    # or is a float64 count with the extent of the result.
+    is_pooled: bool = False
 
     def __post_init__(self) -> None:
         for parameter in self.parameters:
@@ -37,6 +43,29 @@ class Inputs:
 
     def tensors(self) -> list[Tensor]:
         return [x for x in self.values() if isinstance(x, Tensor)]
+
+    def has_subclass(self) -> bool:
+        """A quick test that is false for an ordinary call. It may be true of a value that is no tensor at all."""
+        for x in self.values():
+            if type(x) not in _ORDINARY:
+                return True
+        return False
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+        """With `function` applied to each tensor, in the order of `tensors`."""
+
+        def apply(x: _Given) -> _Given:
+            return cast(_Given, function(x)) if isinstance(x, Tensor) else x
+
+        return replace(
+            self,
+            y_pred=apply(self.y_pred),
+            target=apply(self.target),
+            mask=apply(self.mask),
+            weights=apply(self.weights),
+            normalize=apply(self.normalize),
+            parameters=tuple([apply(x) for x in self.parameters]),
+        )
 
 
 class Widened(Tensor):

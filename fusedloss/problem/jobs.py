@@ -74,7 +74,7 @@ class Job:
     shape: Shape
     dtype: torch.dtype
     outputs: tuple[Output, ...]
-    # The count adds up the weights, not just the mask. It is float64, since it may exceed any of them.
+    # The count or denominator adds up the weights, not just the mask. It is float64, as it may exceed any of them.
     counts_weights: bool = False
     # The denominator counts in units of this power of two, where a sum of float64 weights could overflow otherwise.
     denominator_unit: float = 1.0
@@ -141,7 +141,10 @@ class Sweep(Protocol):
     def __init__(self, job: Job, operands: Operands) -> None: ...
 
     def run(self, operands: Operands, hint: Hint | None = None) -> tuple[Results, Operand]:
-        """The job's outputs, and the guess from `hint` that they assume if the job predicts."""
+        """The job's outputs, and the guess from `hint` that they assume if the job predicts.
+
+        Such a job yields no elementwise gradient without a hint, and the other outputs keep their bits.
+        """
 
     def settle(self, operands: Operands, upstream: Tensor, early: Early | None) -> Results:
         """The elementwise gradients of a job that predicts: the early ones if their guess was right, else new ones."""

@@ -66,6 +66,16 @@ def psi(problem: Problem, inputs: Inputs) -> Tensor:
     return problem.family.formula(r, *parameters, ops)[1]().to(problem.result_dtype)
 
 
+def denominator(problem: Problem, inputs: Inputs) -> Tensor:
+    """That of a mean by "weights" or "valid" alone, with no gradient."""
+    counted = None if inputs.mask is None else _aligned(problem, inputs.mask, torch.bool)
+    if problem.normalize == "weights" and inputs.weights is not None:
+        weights = _aligned(problem, inputs.weights.detach(), inputs.weights.dtype)
+        counted = weights if counted is None else torch.where(counted, weights, 0)
+    assert counted is not None
+    return _sum(problem, counted, None).expand(problem.result_extent)
+
+
 def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
     r = _aligned(problem, inputs.target)
     if inputs.y_pred is not None:
@@ -94,7 +104,7 @@ def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
     if counted is not None:
         denominator = _sum(problem, counted, pool)
     elif problem.normalize == "given" and isinstance(inputs.normalize, Tensor):
-        denominator = _aligned(problem, inputs.normalize)
+        denominator = _aligned(problem, inputs.normalize, wide)
     elif problem.normalize == "given":
         denominator = r.new_full((), check_denominator(inputs.normalize, problem.dtype))
     live = None if denominator is None else denominator != 0

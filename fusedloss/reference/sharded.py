@@ -1,4 +1,4 @@
-"""Losses of DTensors: the reference runs on each rank's own shard, and its sums are added up across the ranks.
+"""How a call on DTensors is split among the ranks.
 
 A plain tensor beside a DTensor stands for the whole tensor, which every rank holds. `torch.distributed.tensor` is
 imported only once a DTensor is met, because that import takes seconds and brings in the compiler.
@@ -75,62 +75,66 @@ def _shards(axes: _Splits) -> list["Placement"]:
     return [Replicate() if axis is None else Shard(axis) for axis in axes]
 
 
-def _local(problem: Problem, inputs: Inputs, splits: _Splits) -> tuple[Problem, Inputs]:
-    """This rank's part of a call."""
-    from torch.distributed.tensor import DTensor, Partial
+class Shards:
+    """From a call's inputs to this rank's part of them, and from the ranks' results to the call's."""
 
-    shape, tensors = list(problem.shape), inputs.tensors()
+    def __init__(self, problem: Problem, inputs: Inputs) -> None:
+        self.problem, self.mesh, self.splits = problem, _mesh(inputs.tensors()), _splits(inputs.tensors())
+        # For each axis of the mesh, whether its ranks hold parts of the same sums.
+        self.shares_sums = [axis in (problem.axes or ()) for axis in self.splits]
+        self.splits_a_sum = any(self.shares_sums)
 
-    def shard(x: _Value, differentiable: bool = True, is_denominator: bool = False) -> _Value:
-        if not isinstance(x, Tensor):
-            return x
-        spread, extent = x if isinstance(x, DTensor) else replicated(x, tensors), extent_of(x, len(shape))
-        own = [None if axis is None or extent[axis] == 1 else axis for axis in splits]
+    def local(self, inputs: Inputs) -> Inputs:
+        return inputs.map(self._part)
+
+    def _part(self, x: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor, Partial, Replicate
+
+        extent = extent_of(x, len(self.problem.shape))
+        own = [None if axis is None or extent[axis] == 1 else axis for axis in self.splits]
+        spread = x if isinstance(x, DTensor) else DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim)
+        if not x.requires_grad and all(placement.is_replicate() for placement in spread.placements):
+            return self._view(spread.to_local(), own)
         spread, gradient = spread.redistribute(placements=_shards(own)), _shards(own)
-        for i, axis in enumerate(splits):
-            # A denominator divides sums that are already pooled, so each rank finds all of its gradient from those.
-            pooled = is_denominator and axis in (problem.axes or ())
-            if axis is not None and own[i] is None and differentiable and not pooled:
+        for i, axis in enumerate(self.splits):
+            if axis is not None and own[i] is None and x.requires_grad:
                 # The ranks' gradients for an input that they share are added before they are rounded.
-                spread, gradient[i] = cast(DTensor, spread.to(torch.promote_types(x.dtype, problem.dtype))), Partial()
-        local = spread.to_local(grad_placements=gradient)
-        for axis in own:
+                wide = torch.promote_types(x.dtype, self.problem.dtype)
+                spread, gradient[i] = cast(DTensor, spread.to(wide)), Partial()
+        return spread.to_local(grad_placements=gradient)
+
+    def _view(self, x: Tensor, axes: _Splits) -> Tensor:
+        """This rank's shard of a whole tensor, cut as `torch.chunk` cuts. Redistributing would copy it."""
+        for i, axis in enumerate(axes):
             if axis is not None:
-                shape[axis] = local.shape[axis]
-        return cast(_Value, local)
+                length = (x.shape[axis] + self.mesh.size(i) - 1) // self.mesh.size(i)
+                start = min(length * self.mesh.get_local_rank(i), x.shape[axis])
+                x = x.narrow(axis, start, min(length, x.shape[axis] - start))
+        return x
 
-    data = shard(inputs.y_pred), shard(inputs.target), shard(inputs.mask, differentiable=False), shard(inputs.weights)
-    normalize, denominator = problem.normalize, shard(inputs.normalize, is_denominator=True)
-    if normalize == "numel":
-        normalize, denominator = "given", problem.slice_size
-    local = Inputs(*data, denominator, tuple([shard(x) for x in inputs.parameters]))
-    return problem._replace(shape=tuple(shape), normalize=normalize), local
+    def pool(self, total: Tensor) -> Tensor:
+        """A sum plus its other parts. Ranks that hold different slices exchange nothing, as if they were replicas."""
+        from torch.distributed.tensor import DTensor, Partial, Replicate
 
+        parts = [Partial() if shares else Replicate() for shares in self.shares_sums]
+        return DTensor.from_local(total, self.mesh, parts).full_tensor()
 
-def _joined(local: Tensor, problem: Problem, mesh: "DeviceMesh", splits: _Splits) -> Tensor:
-    """The ranks' results as one, which is sharded along the split axes that were not reduced."""
-    from torch.distributed.tensor import DTensor
+    def joined(self, local: Tensor) -> Tensor:
+        """The ranks' results as one, which is sharded along the split axes that were not reduced."""
+        from torch.distributed.tensor import DTensor
 
-    kept = [axis for axis in range(len(problem.shape)) if axis not in (problem.axes or ())]
-    placements = _shards([kept.index(axis) if axis is not None and axis in kept else None for axis in splits])
-    shape = problem.result_shape
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return DTensor.from_local(local.contiguous(), mesh, placements, shape=torch.Size(shape), stride=strides)
+        kept = [axis for axis in range(len(self.problem.shape)) if axis not in (self.problem.axes or ())]
+        placements = _shards([kept.index(axis) if axis is not None and axis in kept else None for axis in self.splits])
+        shape = self.problem.result_shape
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return DTensor.from_local(local.contiguous(), self.mesh, placements, shape=torch.Size(shape), stride=strides)
 
 
 def loss(problem: Problem, inputs: Inputs) -> Tensor:
-    from torch.distributed.tensor import DTensor, Partial, Replicate
-
-    mesh, splits = _mesh(inputs.tensors()), _splits(inputs.tensors())
-    # Ranks that hold different slices exchange nothing, as if they were replicas.
-    parts = [Partial() if axis in (problem.axes or ()) else Replicate() for axis in splits]
-
-    def pool(total: Tensor) -> Tensor:
-        return DTensor.from_local(total, mesh, parts).full_tensor()
-
-    return _joined(reference.loss(*_local(problem, inputs, splits), pool), problem, mesh, splits)
-
-
-def psi(problem: Problem, inputs: Inputs) -> Tensor:
-    splits = _splits(inputs.tensors())
-    return _joined(reference.psi(*_local(problem, inputs, splits)), problem, _mesh(inputs.tensors()), splits)
+    """The items of a tail, from the reference."""
+    shards = Shards(problem, inputs)
+    local = shards.local(inputs)
+    shape = tuple(torch.broadcast_shapes(*(x.shape for x in (local.y_pred, local.target) if x is not None)))
+    if problem.normalize == "numel":
+        local.normalize, problem = problem.slice_size, problem._replace(normalize="given")
+    return shards.joined(reference.loss(problem._replace(shape=shape), local, shards.pool))
