@@ -92,7 +92,7 @@ def test_accumulation_and_checkpointing(name, style, engine):
 def test_checkpointing_keeps_no_gradient_from_forward(engine):
     y_pred = torch.randn(9, requires_grad=True)
     value = checkpoint(fusedloss.CauchyLoss(backend=engine), y_pred, torch.zeros(9), use_reentrant=False)
-    assert value.grad_fn.early is None
+    assert value.grad_fn.ticket is None
 
 
 HOOKS = {
