@@ -61,6 +61,7 @@ def main(out: str) -> dict[str, tuple[float, float]]:
     right.set(xlabel="step", title="scale (dotted: true)")
     right.legend()
     figure.savefig(out)
+    print(f"Wrote {out}")
     return learned
 
 

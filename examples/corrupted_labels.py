@@ -76,6 +76,7 @@ def main(out: str) -> dict[str, float]:
     axes.margins(x=0.1)
     axes.set(xlabel="RMSE on clean held-out labels", title=f"Diabetes data, {CORRUPTED:.0%} of training labels × 10")
     figure.savefig(out)
+    print(f"Wrote {out}")
     return {name: values.mean().item() for name, values in errors.items()}
 
 

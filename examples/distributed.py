@@ -79,6 +79,7 @@ def main(out: str) -> None:
     axes.set(xlabel="step", ylabel="largest difference", title="Distance from one process's parameters", ylim=(0, 10))
     axes.legend(loc="center right")
     figure.savefig(out)
+    print(f"Wrote {out}")
 
 
 if __name__ == "__main__":

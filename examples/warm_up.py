@@ -62,6 +62,7 @@ def main(out: str) -> dict[str, float]:
     axes.set(xlabel="x", ylabel="y", title=f"{DROPOUTS:.0%} of the readings are dropouts")
     axes.legend(loc=(0.5, 0.24))
     figure.savefig(out)
+    print(f"Wrote {out}")
     return errors
 
 

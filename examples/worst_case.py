@@ -64,6 +64,7 @@ def main(out: str) -> dict[str, dict[str, float]]:
     left.legend()
     right.legend()
     figure.savefig(out)
+    print(f"Wrote {out}")
     return results
 
 

@@ -30,6 +30,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A bare `pytest` is the quick run. Naming a path or giving -m includes the slow tests, so `pytest tests` runs all.
+    if config.args_source is pytest.Config.ArgsSource.TESTPATHS and not config.option.markexpr:
+        config.option.markexpr = "not slow"
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
     for marker, (what, _) in NEEDS.items():

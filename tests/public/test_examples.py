@@ -12,10 +12,11 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def picture(tmp_path):
+def picture(tmp_path, capsys):
     path = tmp_path / "picture.png"
     yield str(path)
     assert path.read_bytes().startswith(b"\x89PNG")
+    assert f"Wrote {path}\n" in capsys.readouterr().out
 
 
 def example(name):
@@ -48,6 +49,7 @@ def test_worst_case(picture):
     assert errors["CVaR"]["mean"] > errors["MSE"]["mean"]
 
 
+@pytest.mark.slow
 def test_distributed(picture):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -58,6 +60,7 @@ def test_distributed(picture):
         text=True,
         timeout=300,
     )
+    print(result.stdout)
     assert result.returncode == 0, result.stderr
     distances = dict(line.split() for line in result.stdout.splitlines() if line.startswith("group="))
     assert float(distances["group=WORLD"]) < 1e-5
