@@ -163,6 +163,15 @@ def quantile_huber(r: tl.tensor, level: tl.tensor, delta: tl.tensor, HALF: tl.co
 
 
 @triton.jit
+def gaussian_nll(r: tl.tensor, var: tl.tensor, eps: tl.tensor, offset: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
+    v = greater(var, eps)
+    y = r / v
+    # Near v = 1 the result may be small, and the one-instruction `log2` is accurate only in absolute terms.
+    rho = 0.5 * r * y + (tl.log2(v) * (0.5 * LN2) + offset)
+    return rho, y, 0.5 / v - 0.5 * y * y, tl.full(r.shape, 0, r.dtype), tl.full(r.shape, 1, r.dtype)
+
+
+@triton.jit
 def identity(r: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     return r, tl.full(r.shape, 1, r.dtype)
 

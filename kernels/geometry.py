@@ -94,7 +94,7 @@ def merge_axes(shape: Shape, order: list[int], strides: list[Shape]) -> tuple[li
     return sizes or [1], list(zip(*columns, strict=True)) or [(0,) for _ in strides]
 
 
-def _length(size: int, room: int) -> int:
+def tile_length(size: int, room: int) -> int:
     """A tile's length along an axis: one of few powers of two, so that few kernels are compiled."""
     if size <= 64:
         return min(room, _power_of_two(size))
@@ -108,11 +108,11 @@ def _box(sizes: list[int], elements: int, widest: int) -> Shape:
     """Fill a tile from the fastest axis outwards. The slowest axis takes what is left."""
     box: list[int] = []
     for size in reversed(sizes[1:]):
-        box.insert(0, _length(size, elements if box else min(elements, widest)))
+        box.insert(0, tile_length(size, elements if box else min(elements, widest)))
         elements //= box[0]
     if len(sizes) > 1 and sizes[0] < elements and box[-1] < min(sizes[-1], widest):
         # Few, long rows: lengthen the tile, or most of its lanes would lie beyond the last row.
-        longer = min(box[-1] * elements // _length(sizes[0], elements), widest)
+        longer = min(box[-1] * elements // tile_length(sizes[0], elements), widest)
         elements, box[-1] = elements * box[-1] // longer, longer
     return (elements, *box)
 

@@ -20,6 +20,8 @@ _THRESHOLD = Parameter("delta", "positive (inf is allowed)", lambda info: (info.
 _BETA = Parameter("beta", "finite and at least 0", lambda info: (0.0, info.max))
 _ALPHA = Parameter("alpha", "finite or -inf", lambda info: (-math.inf, info.max))
 _OFFSET = Parameter("offset", "a number", lambda info: (-math.inf, math.inf))
+_VAR = Parameter("var", "at least 0", lambda info: (0.0, math.inf))
+_FLOOR = Parameter("eps", "a number", lambda info: (-math.inf, math.inf))
 
 _aten = torch.ops.aten
 _TORCH_MSE = Operator(_aten.mse_loss.default, _aten.mse_loss_backward.grad_input)
@@ -46,5 +48,6 @@ QUANTILE_HUBER = Family(
 BARRON_LIKELIHOOD = Family(
     formulas.barron_likelihood, lambda kernels: kernels.barron_likelihood, (*BARRON.parameters, _OFFSET)
 )
+GAUSSIAN_NLL = Family(formulas.gaussian_nll, lambda kernels: kernels.gaussian_nll, (_VAR, _FLOOR, _OFFSET))
 IDENTITY = Family(formulas.identity, lambda kernels: kernels.identity)
 ONE = Family(formulas.one, lambda kernels: kernels.one)

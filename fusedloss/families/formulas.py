@@ -191,6 +191,26 @@ def quantile_huber(r: Tensor, level: Operand, delta: Operand, ops: Arithmetic) -
     return lambda: tilt * reach() * psi(), lambda: tilt * psi(), d_level, lambda: tilt * d_delta()
 
 
+def gaussian_nll(r: Tensor, var: Operand, eps: Operand, offset: Operand, ops: Arithmetic) -> Curve:
+    """(log v + r²/v)/2 plus an offset, for v = max(var, eps). As in torch, derivatives pass through that floor."""
+    var = as_tensor(r, var)
+    v = var.detach().clamp(min=as_tensor(r, eps))
+    if ops.differentiable:
+        v = v + torch.where(var.isinf(), 0, var - var.detach())
+    y = r / v
+
+    def rho() -> Tensor:
+        return ops.multiply_add(0.5 * r, y, ops.multiply_add(v.log(), 0.5, offset))
+
+    return (
+        rho,
+        lambda: y,
+        lambda: ops.multiply_add(-0.5 * y, y, 0.5 * v.reciprocal()),
+        lambda: torch.zeros_like(r),
+        lambda: torch.ones_like(r),
+    )
+
+
 def identity(r: Tensor, ops: Arithmetic) -> Curve:
     """r itself: the losses that `cvar` ranks."""
     return lambda: r, lambda: as_tensor(r, 1.0)
