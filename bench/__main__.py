@@ -17,7 +17,7 @@ COMMANDS = """commands:
   gpu [STAGE]   check, time and tune on a GPU for at most 9 minutes; without one, rehearse that
   sweep         short for `gpu tune`, which on a GPU writes kernels/tuned.json
 
-stages of gpu, in order: verify headline tests sanitizer tune suite accuracy
+stages of gpu, in order: verify headline tests sanitizer features tune suite accuracy
 """
 REPORTS = ("overhead", "machine-code", "traffic")
 # What each command imports beyond fusedloss's own dependencies, and the extras that bring it.

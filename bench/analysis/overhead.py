@@ -9,7 +9,7 @@ import fusedloss
 from .. import machine
 from ..suite.contests import Contest, Loss
 from ..suite.measure import WARM_STEPS, make_step
-from ..suite.report import duration, table
+from ..suite.tables import duration, table
 from ..suite.timing import Step, race
 from . import offline
 

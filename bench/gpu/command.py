@@ -14,7 +14,7 @@ from fusedloss.kernels import tuning
 from fusedloss.selection.cuda import LIBRARY_PATH
 
 from .. import machine
-from ..suite import report
+from ..suite import catalog, report
 from . import stages, steps, summary
 from .journal import Journal, Row
 from .stages import Stage
@@ -60,7 +60,9 @@ def _targets(kind: str, out: Path) -> str:
     if not saved.exists():
         return "No case has been timed."
     timed = report.load(saved)
-    return f"{timed.machine['hardware']}. {report.targets_table(timed)}"
+    return "\n\n".join(
+        [f"{timed.machine['hardware']}. {report.targets_table(timed)}", *catalog.findings(timed.results)]
+    )
 
 
 def _turn(stage: Stage, again: bool, deadline: float, journal: Journal) -> None:

@@ -82,6 +82,7 @@ def stages(kind: str, out: Path, scratch: Path) -> dict[str, Stage]:
             [task("compile-launches", 30, jobs)],
             [sanitized(tool, name, target) for tool in SANITIZERS for name, target in targets.items()],
         ],
+        "features": [[task("compile-features", 45, compilers)], [task("features", 90)]],
         "tune": [[task("tune", 180, jobs)]],
         "suite": [[task("compile-suite", 45, compilers)], [task("suite", 240)]],
         "accuracy": [[tests("accuracy", 300, *(ACCURACY_TESTS if real else REHEARSED_ACCURACY), *workers)]],

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..suite.report import table
+from ..suite.tables import table
 from .journal import Journal
 from .stages import Stage
 from .steps import Step

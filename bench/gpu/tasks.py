@@ -60,7 +60,8 @@ def _compile(kind: str, case: Case) -> None:
 def _time(name: str, kind: str, out: Path, jobs: int) -> int:
     """Compile or time the cases that have no result under the table now in use."""
     step, journal, saved = name.removeprefix("compile-"), Journal.at(out, kind), out / f"{kind}.json"
-    chosen = catalog.headline(kind) if step == "headline" else list(catalog.select(kind, False))
+    every = list(catalog.select(kind, False))
+    chosen = {"headline": catalog.headline(kind), "features": catalog.features(kind), "suite": every}[step]
     run = report.load(saved) if saved.exists() else report.Run(kind, {}, [], {})
     table = table_checksum(machine.device_for(kind))
     done = {result.case for result in run.results if result.table == table and not result.replay_fault}
@@ -108,7 +109,7 @@ def launch(kind: str, case: Case) -> None:
 def main(name: str, kind: str, out: Path, jobs: int) -> int:
     if name == "verify":
         return _verify(kind, Journal.at(out, kind), jobs)
-    if name.endswith(("headline", "suite")):
+    if name.endswith(("headline", "features", "suite")):
         return _time(name, kind, out, jobs)
     if name == "tune":
         return sweep.main(kind, out, jobs)

@@ -38,10 +38,19 @@ def select(kind: str, full: bool) -> tuple[Case, ...]:
     return tuple(dict.fromkeys([*leading, *cases, *again]))
 
 
+def _deciding(kind: str, chosen: list[Topic]) -> list[Case]:
+    """The cases of a default run that decide these topics' leads on a GPU, or their findings."""
+    leads = [lead for topic in chosen for lead in topic.leads if lead.gpu]
+    found = {loss for topic in chosen if topic.findings for loss in topic.contests}
+    return [c for c in select(kind, False) if c.loss in found or any(lead.covers(c, SCALES[kind]) for lead in leads)]
+
+
 def headline(kind: str) -> list[Case]:
-    """The cases of a default run that decide the GPU's leads in the headline's topics."""
-    leads = [lead for topic in TOPICS if topic.headline for lead in topic.leads if lead.gpu]
-    return [case for case in select(kind, False) if any(lead.covers(case, SCALES[kind]) for lead in leads)]
+    return _deciding(kind, [topic for topic in TOPICS if topic.headline])
+
+
+def features(kind: str) -> list[Case]:
+    return _deciding(kind, [topic for topic in TOPICS if not topic.headline])
 
 
 def launched(elements: int) -> list[Case]:
@@ -82,4 +91,4 @@ def verdicts(results: list[Result], kind: str, full: bool = False) -> list[targe
 
 def findings(results: list[Result]) -> list[str]:
     own = ((topic, [result for result in results if result.case.loss in topic.contests]) for topic in TOPICS)
-    return [text for topic, found in own if found and (text := topic.findings(found))]
+    return [topic.findings(found) for topic, found in own if found and topic.findings]

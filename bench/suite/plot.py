@@ -10,7 +10,8 @@ from matplotlib.patches import Patch
 
 from .cases import SCALES, Case
 from .measure import Result
-from .report import Run, duration, label, rivals_in
+from .report import Run, label, rivals_in
+from .tables import duration
 
 COLORS = {"ours": "#0b6fc2", "compiled": "#e69f00", "torch": "#009e73", "eager": "#a3a9b0"}
 OTHER_COLOR = "#cc79a7"

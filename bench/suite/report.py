@@ -8,6 +8,7 @@ from typing import NamedTuple
 from . import catalog
 from .cases import SCALES, Case, size_name
 from .measure import Result
+from .tables import duration, table
 from .targets import MB
 from .timing import Timing
 
@@ -17,6 +18,8 @@ RIVALS = {
     "compiled": "torch.compile",
     "scipy": "SciPy",
     "reference": 'backend="torch"',
+    "kernels": 'backend="triton"',
+    "plain": "ours, unwrapped",
 }
 
 LEGEND = """\
@@ -47,14 +50,6 @@ class Run(NamedTuple):
     missing: dict[str, str]
     # Whether it is the whole cross product.
     full: bool = False
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
 def label(rival: str) -> str:

@@ -26,6 +26,6 @@ class Topic(NamedTuple):
     # The cases that `--full` adds.
     full: Callable[[Scale], Iterable[Case]] = lambda scale: ()
     # Markdown for the report, from the topic's own results.
-    findings: Callable[[list[Result]], str] = lambda results: ""
-    # Whether the GPU command times its leads first, in a stage whose limit leaves room for few.
+    findings: Callable[[list[Result]], str] | None = None
+    # Whether the GPU command times its leads in the `headline` stage, which has room for few, or in `features`.
     headline: bool = False
