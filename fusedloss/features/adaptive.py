@@ -10,12 +10,16 @@ from torch.autograd.function import FunctionCtx
 from .. import dispatch
 from ..core import probes, tables
 from ..core.arithmetic import widest
+from ..core.types import Value
+from ..families import BARRON, Parameter
 from ..fused import autograd
 from ..reference import sharded
 
 # The largest float32 that is at most 2 - 1e-6. At 2 itself ∂ρ/∂α is infinite.
 LEARNED_ALPHA_CAP = 2 - 9 * 2**-23
 SCALE_FLOOR = 1e-8
+# Only for these shapes is log Z known. Below them Z diverges.
+_ALPHA = Parameter("alpha", "from 0 to 2", lambda info: (0.0, 2.0))
 
 
 class Limits(NamedTuple):
@@ -63,6 +67,24 @@ def _torch_transform(latent_alpha: Tensor, latent_scale: Tensor, limits: Limits,
     wide = widest(latent_alpha.device)
     alpha, scale = alpha_of(latent_alpha, limits, dtype), scale_of(latent_scale, wide)
     return alpha, scale.to(dtype), (scale.log() + log_partition(alpha.to(wide))).to(dtype)
+
+
+def _screened(parameter: Parameter, value: Value, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A parameter with NaN where it is invalid, and in the widest dtype with 1 there."""
+    if not isinstance(value, Tensor):
+        value = torch.full((), parameter.check(value, dtype), dtype=dtype, device=device)
+    # One element fits a loss of any rank, so its own rank must not reach the offset.
+    value = sharded.whole(value.reshape(()) if value.numel() == 1 else value).to(dtype)
+    valid = value.clamp(*parameter.bounds(dtype)) == value
+    return torch.where(valid, value, torch.nan), torch.where(valid, value, 1).to(widest(device))
+
+
+def from_values(alpha: Value, scale: Value, dtype: torch.dtype, device: torch.device) -> Transformed:
+    """What `transform` returns, from α and the scale themselves."""
+    alpha, safe_alpha = _screened(_ALPHA, alpha, dtype, device)
+    scale, safe_scale = _screened(BARRON.parameters[1], scale, dtype, device)
+    # An invalid entry under the mask must get a gradient of 0, so the offset never meets one.
+    return alpha, scale, (safe_scale.log() + log_partition(safe_alpha)).to(dtype)
 
 
 class _Context(FunctionCtx):

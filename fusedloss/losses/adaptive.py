@@ -1,6 +1,6 @@
 """The loss that learns its own shape and scale."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from ..core.types import Dim, Group, Normalize, Value
 from ..families import Family
 from ..features import adaptive
 from ..problem.inputs import Inputs, beside
-from . import latents
+from . import latents, overrides
 from .base import ReducedLoss
 from .state import State, overwrite
 
@@ -21,7 +21,7 @@ class AdaptiveRobustLoss(ReducedLoss):
 
     Pass its parameters to the optimiser. `shape=(1, C, 1, 1)` learns one pair for each channel. `alpha_init` and
     `scale_init` may be tensors, whose shape is then the default. The value may be negative. `rho` and `psi` give
-    Barron's curves at the current α and scale.
+    Barron's curves at the current α and scale. A call may give `alpha` or `scale` in place of the learned one.
 
     Barron (2019), A general and adaptive robust loss function.
 
@@ -131,11 +131,23 @@ class AdaptiveRobustLoss(ReducedLoss):
         return families.BARRON, (self.alpha, self.scale)
 
     def _posed(
-        self, y_pred: Tensor, target: Tensor, mask: Tensor | None, weights: Tensor | None, normalize: Normalize
+        self,
+        y_pred: Tensor,
+        target: Tensor,
+        mask: Tensor | None,
+        weights: Tensor | None,
+        normalize: Normalize,
+        given: Mapping[str, Value],
     ) -> tuple[Family, Inputs]:
-        alpha, scale = beside(y_pred, self.latent_alpha, True), beside(y_pred, self.latent_scale, True)
+        stored = beside(y_pred, self.latent_alpha, True), beside(y_pred, self.latent_scale, True)
+        values = overrides.applied(self, families.BARRON, stored, given) if given else stored
         # The transform is a launch, so the call is checked first, with the latents in place of its results.
-        inputs = Inputs(y_pred, target, mask, weights, normalize, (alpha, scale))
+        inputs = Inputs(y_pred, target, mask, weights, normalize, values)
         dtype = dispatch.check(families.BARRON, inputs, self.reduction, self.dim, self.backend).dtype
-        inputs.parameters = adaptive.transform(alpha, scale, self._limits, dtype, self.backend)
+        if given:
+            alpha = inputs.parameters[0] if "alpha" in given else adaptive.alpha_of(stored[0], self._limits, dtype)
+            scale = inputs.parameters[1] if "scale" in given else adaptive.scale_of(stored[1], dtype)
+            inputs.parameters = adaptive.from_values(alpha, scale, dtype, y_pred.device)
+        else:
+            inputs.parameters = adaptive.transform(*stored, self._limits, dtype, self.backend)
         return families.BARRON_LIKELIHOOD, inputs

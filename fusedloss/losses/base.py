@@ -1,7 +1,7 @@
 """What the modules share: checked attributes, and the call into the engine."""
 
 import copy
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import ClassVar, Self
 
@@ -15,6 +15,7 @@ from ..core.types import Dim, Group, Normalize, Value
 from ..families import Family, Parameter
 from ..features import calls
 from ..problem.inputs import Inputs
+from . import overrides
 from .group import GroupReference
 from .state import State, overwrite
 
@@ -203,6 +204,11 @@ class Loss(nn.Module):
         """The family of ρ and the current values of its parameters."""
         raise NotImplementedError
 
+    def _curve_with(self, given: Mapping[str, Value]) -> tuple[Family, tuple[Value, ...]]:
+        """`curve`, with the parameters that a call gives in place of the module's own."""
+        family, values = self.curve()
+        return family, overrides.applied(self, family, values, given) if given else values
+
     def rho(self, r: Tensor) -> Tensor:
         """The loss at each residual r = target - y_pred."""
         family, values = self.curve()
@@ -240,10 +246,16 @@ class ReducedLoss(Loss):
         self._hint = Hint()
 
     def _posed(
-        self, y_pred: Tensor, target: Tensor, mask: Tensor | None, weights: Tensor | None, normalize: Normalize
+        self,
+        y_pred: Tensor,
+        target: Tensor,
+        mask: Tensor | None,
+        weights: Tensor | None,
+        normalize: Normalize,
+        given: Mapping[str, Value],
     ) -> tuple[Family, Inputs]:
         """The family of what is summed, and its inputs."""
-        family, values = self.curve()
+        family, values = self._curve_with(given) if given else self.curve()
         return family, Inputs(y_pred, target, mask, weights, normalize, values)
 
     def forward(
@@ -254,11 +266,13 @@ class ReducedLoss(Loss):
         weights: Tensor | None = None,
         *,
         normalize: Normalize | None = None,
+        **parameters: Value,
     ) -> Tensor:
-        """The loss of `y_pred` against `target`. `normalize` overrides the module's for this call."""
+        """The loss of `y_pred` against `target`. `normalize` and `parameters` replace the module's for this call."""
         if self.replaced:
             raise self._ignored(self.replaced, "forward")
-        family, inputs = self._posed(y_pred, target, mask, weights, self.normalize if normalize is None else normalize)
+        normalize = self.normalize if normalize is None else normalize
+        family, inputs = self._posed(y_pred, target, mask, weights, normalize, parameters)
         return calls.loss(family, inputs, self.reduction, self.dim, self.group, self.backend, self._hint)
 
 

@@ -70,16 +70,25 @@ class CVaRLoss(Loss):
         base_losses.reset_parameters(self.base_loss)
 
     def forward(
-        self, y_pred: Tensor, target: Tensor, mask: Tensor | None = None, weights: Tensor | None = None
+        self,
+        y_pred: Tensor,
+        target: Tensor,
+        mask: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        alpha: float | None = None,
+        **parameters: Value,
     ) -> Tensor:
+        """`alpha`, which is the tail's, and the base loss's `parameters` replace the module's for this call."""
         if self.replaced:
             raise self._ignored(self.replaced, "forward")
-        family, values = self.curve()
+        alpha = self.alpha if alpha is None else checks.tail_fraction(alpha)
+        family, values = self._curve_with(parameters)
         rank = y_pred.dim() if isinstance(y_pred, Tensor) else 0
         dim = tuple(range(1, rank)) if self.over == "sample" and rank > 1 else None
         inputs = Inputs(y_pred, target, mask, weights, "weights" if dim is None else "valid", values)
         if self.reduction == "none":
             checks.options("none", None, "weights", self.group, self.backend)
             return calls.loss(family, inputs, "none" if dim is None else "mean", dim, None, self.backend)
-        worst = selection.Tail(self.alpha, None, self.tail == "exact", self.reduction == "mean")
+        worst = selection.Tail(alpha, None, self.tail == "exact", self.reduction == "mean")
         return calls.cvar(family, inputs, dim, worst, self.group, self.backend)

@@ -111,3 +111,87 @@ def test_an_adaptive_loss_on_either_device_gives_the_same(backend, shape):
         moved(y_pred, target).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize(
+    "wrap", [lambda base, **_: base, lambda base, **o: CVaRLoss(0.5, base, **o)], ids=["mean", "tail"]
+)
+def test_parameters_in_the_call_replace_the_modules_for_that_call(family, wrap, backend):
+    criterion = wrap(module(family, backend=backend), backend=backend)
+    y_pred, target = torch.randn(2, 6, 5)
+    before = criterion(y_pred, target)
+    # A tail's `alpha` is its own fraction.
+    for name in set(names(family)) - ({"alpha"} if isinstance(criterion, CVaRLoss) else set()):
+        for value in (0.45, torch.nn.Parameter(torch.rand(6, 1))):
+            found = criterion(y_pred, target, **{name: value})
+            expected = wrap(module(family, **{name: value}, backend=backend), backend=backend)(y_pred, target)
+            assert found == expected != before
+        assert torch.equal(*(torch.autograd.grad(x, value)[0] for x in (found, expected)))
+    assert criterion(y_pred, target) == before and not criterion.state_dict()
+
+
+def test_a_tails_call_takes_its_fraction_and_the_parameter_of_a_named_base():
+    y_pred, target = torch.randn(2, 8, 3)
+    assert CVaRLoss(0.9, "huber")(y_pred, target, alpha=0.25, delta=0.3) == CVaRLoss(0.25, "huber", 0.3)(y_pred, target)
+    barron = fusedloss.BarronLoss()
+    assert CVaRLoss(0.9, barron)(y_pred, target, alpha=0.25) == CVaRLoss(0.25, barron)(y_pred, target)
+
+
+def test_cauchys_parameter_has_both_names_in_the_call():
+    y_pred, target = torch.randn(2, 8)
+    assert fusedloss.CauchyLoss()(y_pred, target, scale=0.3) == functional.cauchy_loss(y_pred, target, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("criterion", "given", "error", "message"),
+    [
+        (fusedloss.WeightedHuberLoss(), {"c": 1.0}, TypeError, "unexpected keyword argument 'c'.* are delta"),
+        (fusedloss.WeightedHuberLoss(), {"reduction": "sum"}, TypeError, "unexpected keyword argument 'reduction'"),
+        (fusedloss.WeightedMSELoss(), {"delta": 1.0}, TypeError, "'delta'; its loss has no parameters"),
+        (CVaRLoss(0.5, "huber"), {"c": 1.0}, TypeError, "CVaRLoss got an unexpected keyword argument 'c'"),
+        (AdaptiveRobustLoss(), {"latent_alpha": 1.0}, TypeError, "are alpha, scale"),
+        (fusedloss.WeightedHuberLoss(), {"delta": None}, TypeError, "delta must be a real number"),
+        (fusedloss.WeightedHuberLoss(), {"delta": -1}, ValueError, "delta must be positive"),
+        (fusedloss.WeightedHuberLoss(), {"delta": torch.ones(3)}, ValueError, "delta must have one element, or"),
+        (fusedloss.CauchyLoss(), {"c": 1.0, "scale": 1.0}, ValueError, "scale is another name for c"),
+        (CVaRLoss(), {"alpha": 2}, ValueError, "alpha must be above 0"),
+        (AdaptiveRobustLoss(), {"alpha": -1}, ValueError, "alpha must be from 0 to 2"),
+        (AdaptiveRobustLoss(), {"scale": 0}, ValueError, "scale must be positive"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_bad_parameters_in_the_call_are_refused(criterion, given, error, message):
+    with pytest.raises(error, match=message):
+        criterion(torch.zeros(4, 3), torch.ones(4, 3), **given)
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("name", ["alpha", "scale"])
+def test_the_adaptive_likelihood_follows_a_parameter_in_the_call(name, backend):
+    y_pred, target, given = torch.rand(3, 4, 3, dtype=torch.float64) + 0.1
+    criterion = AdaptiveRobustLoss(reduction="none", shape=(1, 3), backend=backend).double()
+    initial = {"alpha_init": criterion.alpha.detach(), "scale_init": criterion.scale.detach()}
+    for value in (given, 0.7, torch.full((1, 1, 1), 0.7, dtype=torch.float64)):
+        start = initial | {f"{name}_init": given if value is given else 0.7}
+        fixed = AdaptiveRobustLoss(**start, learn_alpha=False, learn_scale=False, reduction="none")
+        torch.testing.assert_close(criterion(y_pred, target, **{name: value}), fixed(y_pred, target))
+    assert torch.autograd.gradcheck(
+        lambda x: criterion(y_pred, target, **{name: x}), given.clone().requires_grad_(), fast_mode=True
+    )
+
+    given[0, :2] = torch.tensor([torch.nan, -1.0])
+    mask = given > 0
+    assert torch.equal(criterion(y_pred, target, **{name: given}).isnan(), ~mask)
+    criterion(y_pred, target, mask, **{name: given.requires_grad_()}).sum().backward()
+    assert torch.equal(given.grad == 0, ~mask) and getattr(criterion, f"latent_{name}").grad is None
+
+
+@pytest.mark.parametrize("criterion", [fusedloss.CauchyLoss(), CVaRLoss(0.5, "log_cosh"), AdaptiveRobustLoss()])
+def test_parameters_in_the_call_compile(criterion):
+    def call(y_pred, target, scale):
+        return criterion(y_pred, target, scale=scale)
+
+    tensors = torch.randn(4, 3), torch.randn(4, 3), torch.rand(4, 1) + 0.5
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(outcome(compiled, *tensors), outcome(call, *tensors))
