@@ -21,6 +21,8 @@ CHECKED_UPSTREAM = 2.0**15
 TOLERANCES = {2: 5e-2, 4: 1e-3, 8: 1e-9}
 # Ours predicts its upstream gradient, and settles on a new one within this many steps.
 WARM_STEPS = 3
+# The contenders that are fusedloss, and so predict.
+OUR_OWN = {"ours", "plain", "kernels"}
 
 
 class Disagreement(Exception):
@@ -135,7 +137,8 @@ def measure(case: Case, contest: Contest, rounds: int, clock: Clock, batch_secon
     }
     steps = {rival: steps[name] for rival, name in entrants.items()}
     for _ in range(WARM_STEPS):
-        steps["ours"]()
+        for name in steps.keys() & OUR_OWN:
+            steps[name]()
     held = {rival: _held_bytes(contest.contenders[name], contest, case) for rival, name in entrants.items() if backward}
     # SciPy does not allocate through torch.
     peaks = {name: max(0, weigh(step, device)[1].peak - kept) for name, step in steps.items() if name != "scipy"}

@@ -13,7 +13,7 @@ from .measure import Result
 from .report import Run, label, rivals_in
 from .tables import duration
 
-COLORS = {"ours": "#0b6fc2", "compiled": "#e69f00", "torch": "#009e73", "eager": "#a3a9b0"}
+COLORS = {"ours": "#0b6fc2", "compiled": "#e69f00", "torch": "#009e73", "eager": "#6f767d", "textbook": "#c9cdd2"}
 OTHER_COLOR = "#cc79a7"
 LABELS = {"ours": "fusedloss", "eager": "fastest eager torch"}
 MOST_ROWS = 30

@@ -14,6 +14,7 @@ from .timing import Timing
 
 RIVALS = {
     "eager": "eager",
+    "textbook": "eager textbook form",
     "torch": "torch's operator",
     "compiled": "torch.compile",
     "scipy": "SciPy",

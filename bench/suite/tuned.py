@@ -19,6 +19,12 @@ from .textbook import Value
 Mean = Callable[[Tensor], Tensor]
 
 
+def quick_mean(losses: Tensor, dim: tuple[int, ...] | None = None, keepdim: bool = False) -> Tensor:
+    """The backward of `mean` fills a whole tensor, and that of `sum` only expands a small one."""
+    total = losses.sum(dim, keepdim)
+    return total / (losses.numel() // total.numel())
+
+
 def squares(y_pred: Tensor, target: Tensor) -> Tensor:
     """r² in one pass each way."""
     return F.mse_loss(y_pred, target, reduction="none")
@@ -46,8 +52,8 @@ def barron(y_pred: Tensor, target: Tensor, mean: Mean, alpha: Value, scale: Valu
 
 
 def log_cosh(y_pred: Tensor, target: Tensor, mean: Mean, scale: float) -> Tensor:
-    x = (target - y_pred).mul_(scale)
-    return mean(F.softplus(x, beta=2).mul_(2).sub_(x)) - math.log(2)
+    r = target - y_pred
+    return mean((r if scale == 1 else r.mul_(scale)).cosh().log())
 
 
 def quantile(y_pred: Tensor, target: Tensor, mean: Mean, q: float) -> Tensor:
@@ -82,10 +88,16 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def forms(family: str, *values: Value, mean: Callable[..., Tensor] = torch.mean) -> dict[str, Callable[..., Tensor]]:
+def forms(family: str, *values: Value, mean: Callable[..., Tensor] = quick_mean) -> dict[str, Callable[..., Tensor]]:
     """A family's eager rivals, textbook first. Each takes y_pred and target, and passes further inputs to `mean`."""
-    rho = textbook.RHO[family]
-    found = {"eager/textbook": lambda y_pred, target, *more: mean(rho(target - y_pred, *values), *more)}
+    rho, plain_mean = textbook.RHO[family], torch.mean if mean is quick_mean else mean
+    found = {"eager/textbook": lambda y_pred, target, *more: plain_mean(rho(target - y_pred, *values), *more)}
     if tuned := LOSSES.get(family):
         found["eager/tuned"] = lambda y_pred, target, *more: tuned(y_pred, target, lambda x: mean(x, *more), *values)
     return found
+
+
+def in_every_role(eager: dict[str, Callable[..., Tensor]]) -> dict[str, Callable[..., Tensor]]:
+    """The same forms for torch.compile to be given too, and the textbook's as a rival of its own."""
+    traced = {f"compiled/{form}": eager[f"eager/{form}"] for form in ("textbook", "tuned") if f"eager/{form}" in eager}
+    return eager | traced | {"textbook": eager["eager/textbook"]}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusedloss import functional
 
-from .tuned import pseudo_huber, quantile_huber, squares
+from .tuned import pseudo_huber, quantile_huber, quick_mean, squares
 
 
 class Workload(NamedTuple):
@@ -56,7 +56,8 @@ def depth(elements: int, device: torch.device) -> Workload:
         return torch.where(valid, y_pred - target, 0).abs().sum() / valid.sum()
 
     def tuned(y_pred: Tensor, target: Tensor, valid: Tensor) -> Tensor:
-        return F.l1_loss(y_pred, torch.where(valid, target, y_pred.detach()), reduction="sum") / valid.count_nonzero()
+        error, kept = (y_pred - target.nan_to_num()).flatten(), valid.flatten().float()
+        return error.dot(error.detach().sign().mul_(kept)) / kept.sum()
 
     return Workload(((5 + draw.normal(*shape)).requires_grad_(), measured, valid), ours, plain, tuned)
 
@@ -72,7 +73,7 @@ def diffusion(elements: int, device: torch.device) -> Workload:
         return (delta**2 * (torch.sqrt(1 + ((y_pred - target) / delta) ** 2) - 1)).mean(dim=(1, 2, 3))
 
     def tuned(y_pred: Tensor, target: Tensor, delta: Tensor) -> Tensor:
-        return pseudo_huber(y_pred, target, lambda losses: losses.mean((1, 2, 3), keepdim=True), delta).flatten()
+        return pseudo_huber(y_pred, target, lambda losses: quick_mean(losses, (1, 2, 3), True), delta).flatten()
 
     inputs = (draw.normal(*shape).requires_grad_(), draw.normal(*shape), 0.1 + draw.uniform(shape[0], 1, 1, 1))
     return Workload(inputs, ours, plain, tuned)
@@ -154,7 +155,7 @@ def qr_dqn(elements: int, device: torch.device) -> Workload:
 
     def tuned(y_pred: Tensor, target: Tensor, levels: Tensor) -> Tensor:
         y_pred, target = torch.broadcast_tensors(y_pred, target)
-        return quantile_huber(y_pred, target, torch.mean, levels, 1.0)
+        return quantile_huber(y_pred, target, quick_mean, levels, 1.0)
 
     return Workload((draw.normal(batch, n, 1).requires_grad_(), draw.normal(batch, 1, n), levels), ours, plain, tuned)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import fusedloss
 
-from .. import targets
+from .. import targets, tuned
 from ..cases import BOTH, EAGER, Case, Scale, cross, powers
 from ..contests import Contest, Loss, draw_inputs, require_selection
 from ..targets import Lead, Target
@@ -45,7 +45,7 @@ def _contest(case: Case, device: torch.device) -> Contest:
 
     def eager(tail: Loss, y_pred: Tensor, target: Tensor) -> Tensor:
         losses = F.huber_loss(y_pred, target, reduction="none")
-        return tail(losses.mean(1) if over == "sample" else losses)
+        return tail(tuned.quick_mean(losses, (1,)) if over == "sample" else losses)
 
     module = fusedloss.CVaRLoss(TAIL, "huber", over=over, backend=case.backend)
     rivals = {name: partial(eager, tail) for name, tail in tails.items()}

@@ -66,11 +66,13 @@ def _family(case: Case, device: torch.device) -> Contest:
         contenders |= tuned.forms(case.loss, *parameters(case.loss).values())
     else:
         contenders["reference"] = family_loss(case, case.loss, backend="torch")
-    if case.loss in OPERATORS:
-        contenders["torch"] = OPERATORS[case.loss][0]
     if case.dtype == "float16":
-        # torch's fused operators, like r², leave float16's range in backward.
+        # A long sum overflows there.
         contenders.pop("eager/tuned", None)
+    elif case.loss in OPERATORS:
+        contenders["torch"] = contenders["eager/operator"] = OPERATORS[case.loss][0]
+    if case.loss in RHO and case.way != "compiled":
+        contenders = tuned.in_every_role(contenders)
     return Contest((y_pred, target), contenders, (y_pred,))
 
 
@@ -88,21 +90,28 @@ def _masked(case: Case, device: torch.device) -> Contest:
         kept = weights * mask
         return (losses * kept).sum() / kept.sum()
 
-    return Contest(
-        (y_pred, target, mask, weights), {"ours": ours, **tuned.forms(family, *values, mean=mean)}, (y_pred,)
-    )
+    def by_dot(losses: Tensor, mask: Tensor, weights: Tensor) -> Tensor:
+        kept = weights * mask
+        return losses.dot(kept) / kept.sum()
+
+    rivals = tuned.forms(family, *values, mean=mean)
+    if y_pred.dim() == 1 and case.dtype == "float32":
+        rivals["eager/tuned, with dot"] = tuned.forms(family, *values, mean=by_dot)["eager/tuned"]
+    if case.way != "compiled":
+        rivals = tuned.in_every_role(rivals)
+    return Contest((y_pred, target, mask, weights), {"ours": ours, **rivals}, (y_pred,))
 
 
 def _against_the_best(case: Case) -> Case:
-    """Where torch has an operator for the loss, that is the rival in place of eager code."""
-    if case.way == "numpy":
-        return case._replace(rivals=("scipy",))
+    """A drop-in meets what it replaces. Any other case also meets torch's operator, if there is one."""
+    if case.way in ("numpy", *DROP_INS):
+        return case._replace(rivals=("scipy" if case.way == "numpy" else "torch",))
     if "eager" not in case.rivals or case.loss not in FAMILIES or case.way == "special":
         return case
     if case.loss not in RHO:
         return case.without("eager").against("reference")
     # In float16 torch's operators round 1/n to 0, and the gradient with it.
-    return case.without("eager").against("torch") if case.loss in OPERATORS and case.dtype != "float16" else case
+    return case.against("torch") if case.loss in OPERATORS and case.dtype != "float16" else case
 
 
 def _drop_in_sizes(scale: Scale) -> tuple[int, ...]:
@@ -112,6 +121,7 @@ def _drop_in_sizes(scale: Scale) -> tuple[int, ...]:
 def _default(scale: Scale) -> Iterator[Case]:
     headline, variants = [scale.headline], [scale.variants]
     yield from cross([*ROBUST, "mse", "huber", "masked"], headline, BOTH)
+    yield from cross(ROBUST, headline, ("textbook",))
     yield from cross(FAMILIES, headline)
     # On the CPU the target is for every family. A GPU's time is too short for so many compiles.
     traced = [*FAMILIES, *MASKED] if scale.kind == "cpu" else ["pseudo_huber", "barron", "masked"]
@@ -163,6 +173,7 @@ TOPIC = Topic(
     launched=_launched,
     leads=[
         *(Lead(f"Over eager {loss}", [loss], "eager", cpu=2.5, gpu=7, glibc=5) for loss in ROBUST),
+        Lead("Those four over their eager textbook forms", ROBUST, "textbook", cpu=2.5, gpu=7, glibc=5),
         *(Lead(f"Over torch's own {loss}", [loss], "torch", gpu=2, glibc=1.4) for loss in ("mse", "huber")),
         Lead("Over eager huber with dense mask and weights", ["masked"], "eager", cpu=1.5, gpu=2.5, glibc=3),
         Lead(

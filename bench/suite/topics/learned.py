@@ -21,7 +21,7 @@ LOSSES = (*ADAPTIVE, "learned_delta")
 
 
 def _by_channel(losses: Tensor) -> Tensor:
-    return losses.mean((0, 2, 3), keepdim=True)
+    return tuned.quick_mean(losses, (0, 2, 3), keepdim=True)
 
 
 def _learned_delta(case: Case, device: torch.device) -> Contest:
@@ -50,18 +50,20 @@ def _adaptive(case: Case, device: torch.device) -> Contest:
 
         return loss
 
-    mean = _by_channel if channels else torch.mean
+    mean = _by_channel if channels else tuned.quick_mean
     contenders: dict[str, Loss] = {
         "ours": ours,
         "eager/textbook": likelihood(lambda y_pred, target, *values: textbook.barron(target - y_pred, *values)),
         "eager/tuned": likelihood(lambda y_pred, target, *values: tuned.barron(y_pred, target, mean, *values)),
     }
-    return Contest((y_pred, target), contenders, (y_pred, *ours.parameters()))
+    return Contest((y_pred, target), tuned.in_every_role(contenders), (y_pred, *ours.parameters()))
 
 
 def _default(scale: Scale) -> Iterator[Case]:
     yield from cross(LOSSES, [scale.headline])
-    yield from cross(["adaptive"], [scale.headline], BOTH)
+    yield from cross(["adaptive"], [scale.headline], (*BOTH, "textbook"))
+    if 2**20 in scale.smaller:
+        yield Case("adaptive", 2**20, rivals=("eager", "textbook"))
     yield from cross(["adaptive"], scale.smaller)
 
 
@@ -84,6 +86,7 @@ TOPIC = Topic(
     leads=[
         Lead("Adaptive Barron over eager", ADAPTIVE, "eager", gpu=10, glibc=4),
         Lead("Adaptive Barron over eager, at 2²⁰", ADAPTIVE, "eager", cpu=1.5, sizes=lambda scale: [2**20]),
+        Lead("The same over its eager textbook form", ADAPTIVE, "textbook", cpu=1.5, sizes=lambda scale: [2**20]),
     ],
     targets=lambda scale: [targets.memory("Peak memory with learned parameters", LOSSES, scale)],
     headline=True,

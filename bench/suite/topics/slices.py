@@ -24,7 +24,7 @@ def _contest(case: Case, device: torch.device) -> Contest:
     }[case.loss]
     y_pred, target, _ = draw_inputs(case, device, shape)
     ours = family_loss(case, "pseudo_huber", dim=dim, reduction="mean" if dim else "none")
-    rivals = tuned.forms("pseudo_huber", 1.0, mean=lambda losses: losses.mean(dim) if dim else losses)
+    rivals = tuned.forms("pseudo_huber", 1.0, mean=lambda losses: tuned.quick_mean(losses, dim) if dim else losses)
     return Contest((y_pred, target), {"ours": ours, **rivals}, (y_pred,))
 
 

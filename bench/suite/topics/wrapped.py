@@ -82,8 +82,8 @@ def _group(case: Case, device: torch.device) -> Contest:
     y_pred, target, draw = draw_inputs(case, device)
 
     def eager(y_pred: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-        total = F.huber_loss(y_pred, torch.where(mask, target, y_pred.detach()), reduction="sum")
-        count = mask.count_nonzero()
+        kept = mask.to(y_pred.dtype)
+        total, count = F.huber_loss(y_pred, target, reduction="none").dot(kept), kept.sum()
         dist.all_reduce(count)
         return total * dist.get_world_size() / count
 
