@@ -1,6 +1,6 @@
 """Drop-ins for the regression losses of `torch.nn`."""
 
 from . import functional
-from .modules import HuberLoss, L1Loss, MSELoss, SmoothL1Loss
+from .modules import GaussianNLLLoss, HuberLoss, L1Loss, MSELoss, SmoothL1Loss
 
-__all__ = ["HuberLoss", "L1Loss", "MSELoss", "SmoothL1Loss", "functional"]
+__all__ = ["GaussianNLLLoss", "HuberLoss", "L1Loss", "MSELoss", "SmoothL1Loss", "functional"]

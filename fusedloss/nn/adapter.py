@@ -16,7 +16,7 @@ from ..features import calls, subclasses
 from ..problem.describe import autocasts
 from ..problem.inputs import Inputs
 
-_ORDINARY = (Tensor, torch.nn.Parameter, type(None))
+_ORDINARY = (Tensor, torch.nn.Parameter, type(None), float, int)
 
 
 def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -25,11 +25,11 @@ def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: 
     return torch.nn.MSELoss(size_average, reduce).reduction
 
 
-def _at_rank(tensor: Tensor, rank: int) -> Tensor:
+def at_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
 
 
-def _defines_functions(x: object, family: Family) -> bool:
+def defines_functions(x: object, family: Family) -> bool:
     """Whether `x` says for itself what torch's functions do with it, as a TensorDict or a tracer's proxy does."""
     if type(x) in _ORDINARY:
         return False
@@ -41,27 +41,21 @@ def _defines_functions(x: object, family: Family) -> bool:
     return owner is not Tensor and vars(owner)["__torch_function__"] is not torch.nn.Parameter.__torch_function__
 
 
-def _hand_over(
-    family: Family, input: Tensor, target: Tensor, reduction: str, weight: Tensor | None, parameters: tuple[float, ...]
-) -> Tensor:
+def hand_over(family: Family, arguments: tuple[Tensor | float, ...], options: dict[str, object]) -> Tensor:
     """Leave the call to its arguments' `__torch_function__`."""
     from . import functional
 
-    name, tensors = f"{family.name}_loss", (input, target, weight)
-    options: dict[str, object] = {p.name: x for p, x in zip(family.parameters, parameters, strict=True)}
-    options["reduction"] = reduction
-    if weight is not None:
-        options["weight"] = weight
-    if any(isinstance(x, torch.fx.Proxy) for x in tensors):
+    name = f"{family.name}_loss"
+    others = [x for x in (*arguments, options.get("weight")) if type(x) not in _ORDINARY]
+    if any(isinstance(x, torch.fx.Proxy) for x in others):
         # The graph records our function, so that it is still ours that runs.
-        return handle_torch_function(getattr(functional, name), tensors, input, target, **options)
+        return handle_torch_function(getattr(functional, name), others, *arguments, **options)
     # Others know torch's function only.
     theirs = getattr(torch.nn.functional, name)
-    others = [x for x in tensors if type(x) not in _ORDINARY]
     if probes.is_eager() and all(isinstance(x, Tensor) and probes.is_thin_subclass(x) for x in others):
         with subclasses.Replacing(theirs, getattr(functional, name)):
-            return theirs(input, target, **options)
-    return theirs(input, target, **options)
+            return theirs(*arguments, **options)
+    return theirs(*arguments, **options)
 
 
 def loss(
@@ -74,8 +68,10 @@ def loss(
     *parameters: float,
 ) -> Tensor:
     ordinary = type(input) is Tensor and type(target) is Tensor and type(weight) in _ORDINARY
-    if not ordinary and any(_defines_functions(x, family) for x in (input, target, weight)):
-        return _hand_over(family, input, target, reduction, weight, parameters)
+    if not ordinary and any(defines_functions(x, family) for x in (input, target, weight)):
+        options: dict[str, object] = {p.name: x for p, x in zip(family.parameters, parameters, strict=True)}
+        options |= {"reduction": reduction} if weight is None else {"reduction": reduction, "weight": weight}
+        return hand_over(family, (input, target), options)
     checks.tensor("input", input)
     reduction = "mean" if reduction == "elementwise_mean" else reduction
     checks.tensor("target", target)
@@ -90,7 +86,7 @@ def loss(
             stacklevel=3,
         )
         rank = max(input.dim(), target.dim())
-        input, target = _at_rank(input, rank), _at_rank(target, rank)
+        input, target = at_rank(input, rank), at_rank(target, rank)
 
     normalize: Normalize = "weights"
     if weight is not None:
@@ -101,7 +97,7 @@ def loss(
         divides = reduction == "mean" and family is not families.HUBER
         if weight.is_floating_point() and (weight.dim() or divides or not (input.dim() and dtype.is_floating_point)):
             dtype = torch.promote_types(dtype, weight.dtype)
-        weight = _at_rank(weight, input.dim())
+        weight = at_rank(weight, input.dim())
         if reduction == "mean" and not divides:
             normalize = "numel"
         elif divides and weight.shape != target.shape:
@@ -115,9 +111,13 @@ def loss(
     if dtype.itemsize < 4 and autocasts(input):
         dtype = torch.float32
 
-    inputs = Inputs(input, target, None, weight, normalize, parameters)
+    return solve(family, Inputs(input, target, None, weight, normalize, parameters), reduction, dtype, hint)
+
+
+def solve(family: Family, inputs: Inputs, reduction: str, dtype: torch.dtype, hint: Hint | None) -> Tensor:
+    """The engine's result, as torch would return it."""
     result = calls.loss(family, inputs, reduction, None, None, "auto", hint)
-    size = input.numel() * target.numel()
+    size = inputs.y_pred.numel() * inputs.target.numel()  # type: ignore[union-attr]
     if reduction == "mean" and (torch.compiler.is_compiling() or size == 0):
         # An empty mean is NaN. A tracer may not know the size, so it gets the test as a tensor operation.
         result = result + torch.where(result.new_full((), size) == 0, math.nan, 0).to(result.dtype)

@@ -1,15 +1,15 @@
 """Drop-ins for the regression losses of `torch.nn.functional`, with torch's signatures and results.
 
-TorchScript cannot hold our engine. It compiles only the first branch of each function, which is torch's own loss.
+TorchScript cannot hold our engine. It compiles only the first branch of each function, which is in torch alone.
 """
 
 import torch
 from torch import Tensor
 
 from .. import families
-from . import adapter
+from . import adapter, gaussian
 
-__all__ = ["huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss"]
+__all__ = ["gaussian_nll_loss", "huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss"]
 
 
 def mse_loss(
@@ -80,3 +80,16 @@ def smooth_l1_loss(
         return torch.nn.functional.smooth_l1_loss(input, target, size_average, reduce, reduction, beta)
     reduction = adapter.legacy_reduction(size_average, reduce, reduction)
     return adapter.loss(families.SMOOTH_L1, input, target, reduction, None, None, beta)
+
+
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    """`torch.nn.functional.gaussian_nll_loss`. A negative entry in `var` gives NaN, so the host never waits.
+
+    >>> gaussian_nll_loss(torch.zeros(2), torch.tensor([1.0, 3.0]), torch.tensor([1.0, 4.0]))
+    tensor(1.1591)
+    """
+    if torch.jit.is_scripting():
+        return gaussian.scripted(input, target, var, full, eps, reduction)
+    return gaussian.loss(input, target, var, full, eps, reduction, None)

@@ -1,6 +1,6 @@
 """Drop-ins for the regression losses of `torch.nn`. Each subclasses its original and replaces only `forward`.
 
-TorchScript cannot hold our engine. It compiles only the first branch of each `forward`, which is torch's own loss.
+TorchScript cannot hold our engine. It compiles only the first branch of each `forward`, which is in torch alone.
 """
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import families
 from ..core.hints import Hint
-from . import adapter
+from . import adapter, gaussian
 
 
 class _Hinted(torch.nn.Module):
@@ -89,3 +89,20 @@ class SmoothL1Loss(_Hinted, torch.nn.SmoothL1Loss):
         if torch.jit.is_scripting():
             return torch.nn.functional.smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
         return adapter.loss(families.SMOOTH_L1, input, target, self.reduction, None, self._hint, self.beta)
+
+
+class GaussianNLLLoss(_Hinted, torch.nn.GaussianNLLLoss):
+    """`torch.nn.GaussianNLLLoss`. A negative entry in `var` gives NaN, so the host never waits.
+
+    >>> GaussianNLLLoss()(torch.zeros(2), torch.tensor([1.0, 3.0]), torch.tensor([1.0, 4.0]))
+    tensor(1.1591)
+    """
+
+    def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
+        super().__init__(full=full, eps=eps, reduction=reduction)
+        self._hint = Hint()
+
+    def forward(self, input: Tensor, target: Tensor, var: Tensor | float) -> Tensor:
+        if torch.jit.is_scripting():
+            return gaussian.scripted(input, target, var, self.full, self.eps, self.reduction)
+        return gaussian.loss(input, target, var, self.full, self.eps, self.reduction, self._hint)

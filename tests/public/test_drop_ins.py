@@ -72,12 +72,12 @@ def test_functions_match_torch(name):
     assert compared > 250
 
 
-@pytest.mark.parametrize("name", FUNCTIONS + MODULES)
+@pytest.mark.parametrize("name", [*FUNCTIONS, *MODULES, "gaussian_nll_loss", "GaussianNLLLoss"])
 def test_signatures_match_torch(name):
     def described(namespace):
         return [(p.name, p.default, p.kind) for p in inspect.signature(getattr(namespace, name)).parameters.values()]
 
-    ours, theirs = (nn, torch.nn) if name in MODULES else (nn.functional, torch.nn.functional)
+    ours, theirs = (nn, torch.nn) if name.endswith("Loss") else (nn.functional, torch.nn.functional)
     assert described(ours) == described(theirs)
 
 
