@@ -98,7 +98,12 @@ def _masked(case: Case, device: torch.device) -> Contest:
     if y_pred.dim() == 1 and case.dtype == "float32":
         rivals["eager/tuned, with dot"] = tuned.forms(family, *values, mean=by_dot)["eager/tuned"]
     if case.way != "compiled":
-        rivals = tuned.in_every_role(rivals)
+        # On a CPU, Inductor's code reads bytes several times faster than booleans. The view must be made outside it.
+        rivals, as_bytes = tuned.in_every_role(rivals), mask.view(torch.uint8)
+        textbook = rivals["textbook"]
+        rivals["compiled/mask as bytes"] = lambda y_pred, target, _, weights: textbook(
+            y_pred, target, as_bytes, weights
+        )
     return Contest((y_pred, target, mask, weights), {"ours": ours, **rivals}, (y_pred,))
 
 
