@@ -6,7 +6,7 @@ from .. import families, nn
 from ..core import checks
 from ..core.types import Value
 from ..families import Family
-from .base import FamilyLoss
+from .base import FamilyLoss, Loss
 
 # The families that a loss with attributes for their parameters lets its user choose by name.
 NAMED = {
@@ -28,10 +28,10 @@ _OF_TORCH = {
 BaseLoss = FamilyLoss | torch.nn.MSELoss | torch.nn.L1Loss | torch.nn.HuberLoss | torch.nn.SmoothL1Loss
 
 
-def _overrides(base: BaseLoss) -> list[str]:
+def overrides(base: torch.nn.Module) -> list[str]:
     """The methods that make `base` compute something other than its family's ρ."""
     known = (FamilyLoss, *_OF_TORCH, nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
-    found = list(base.replaced) if isinstance(base, FamilyLoss) else []
+    found = list(base.replaced) if isinstance(base, Loss) else []
     for name in ("__call__", "forward"):
         if name in vars(base) or all(getattr(type(base), name) is not getattr(cls, name) for cls in known):
             found.append(name)
@@ -43,9 +43,9 @@ def check(base: object, argument: str = "base_loss") -> BaseLoss:
         raise TypeError(
             f"{argument} must be a module of one family such as WeightedHuberLoss(), got {type(base).__name__}"
         )
-    if overrides := _overrides(base):
+    if own := overrides(base):
         raise TypeError(
-            f"{argument} has its own {' and '.join(overrides)}, which would be ignored because only its family's "
+            f"{argument} has its own {' and '.join(own)}, which would be ignored because only its family's "
             f"formulas are run; for a tail, pass the unreduced losses of {type(base).__name__} to functional.cvar"
         )
     return base
