@@ -9,6 +9,7 @@ from . import special as special
 from . import testing as testing
 from .core.watch import explain as explain
 from .losses import AdaptiveRobustLoss as AdaptiveRobustLoss
+from .losses import CustomLoss as CustomLoss
 from .losses import CVaRLoss as CVaRLoss
 from .losses.families import *  # noqa: F403
 

@@ -1,6 +1,8 @@
 """Route each call: to the kernels, to the CPU engine, or to the reference. No other module chooses an engine."""
 
 import math
+import warnings
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -27,6 +29,7 @@ _MOST_ROUTES = 512
 _routes: dict[tuple[object, ...], Plan | Problem] = {}
 # Calls with no hint of their own share one for each family.
 _shared_hints: dict[Family, Hint] = {}
+_warned: weakref.WeakSet[Family] = weakref.WeakSet()
 
 
 def forget() -> None:
@@ -55,6 +58,17 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
     return True
 
 
+def _unsupported(family: Family, backend: str) -> str:
+    """Why a user's formula needs the reference. That is slower than they expect, so they are told once."""
+    why = f"rho uses {' and '.join(family.unsupported)}, which the fused pass lacks"
+    if backend == "triton":
+        raise ValueError(f"backend='triton' cannot run {family.name}: {why}; use backend='auto'")
+    if family not in _warned:
+        warnings.warn(f"{family.name} runs unfused: {why}; backend='torch' silences this warning", stacklevel=1)
+        _warned.add(family)
+    return why
+
+
 def _obstacle(problem: Problem, inputs: Inputs, backend: str) -> str:
     """Why an eager call must go to the reference, or "" if an engine can take it. Raises if the kernels must."""
     device = inputs.target.device
@@ -69,6 +83,8 @@ def _obstacle(problem: Problem, inputs: Inputs, backend: str) -> str:
             if backend == "triton":
                 raise ValueError(f"backend='triton' cannot run the kernels: {why}; use backend='auto'")
             return why
+    if problem.family.unsupported:
+        return _unsupported(problem.family, backend)
     if not uses_kernels(backend, device):
         if device.type != "cpu":
             return f"there is no engine for {device.type}"

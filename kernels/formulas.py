@@ -11,6 +11,7 @@ import triton.language as tl
 from fusedloss.core import tables
 
 from .barron import barron_curve
+from .custom import from_source as from_source
 from .elementary import (
     FAR,
     INF,

@@ -49,6 +49,14 @@ class Arithmetic:
         """`torch.where` on an indicator, for two sides that are finite everywhere."""
         return torch.where(flag > 0, chosen, other)
 
+    def condition(self, compare: Callable[..., Tensor], x: Tensor, other: Tensor) -> Tensor:
+        """A comparison for `choose`. It is 0 or 1, in a dtype that has `&`, `|` and `^`."""
+        return compare(x, other)
+
+    def choose(self, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+        """`torch.where` on a condition. Unlike `blend`, it takes sides that are not finite."""
+        return torch.where(condition, chosen, other)
+
     def multiply_add(self, a: Tensor, b: Operand, c: Operand) -> Tensor:
         return a * b + c
 

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad, profiler
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+Overload = torch._ops.OpOverload
 _PLAIN = (Tensor, torch.nn.Parameter)
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
@@ -109,3 +111,11 @@ def never_compiled(function: Callable[_Arguments, _Result]) -> Callable[_Argumen
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every ATen operator that runs. Unlike torch's own class, it does not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False

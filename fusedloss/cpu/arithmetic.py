@@ -12,6 +12,9 @@ from torch import Tensor
 from ..core.arithmetic import Arithmetic, as_tensor
 from ..core.types import Operand
 
+# The integers that are as wide as each float.
+BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+
 
 class BlockArithmetic(Arithmetic):
     differentiable = False
@@ -30,6 +33,14 @@ class BlockArithmetic(Arithmetic):
 
     def blend(self, flag: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
         return torch.lerp(other, chosen, flag)
+
+    def condition(self, compare: Callable[..., Tensor], x: Tensor, other: Tensor) -> Tensor:
+        return compare(x, other, out=x.new_empty(0)).to(BITS[x.dtype])
+
+    def choose(self, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+        # On the numbers' bits, as integers that wrap around, this is exact.
+        bits = other.view(condition.dtype)
+        return torch.addcmul(bits, chosen.view(condition.dtype) - bits, condition).view(other.dtype)
 
     def multiply_add(self, a: Tensor, b: Operand, c: Operand) -> Tensor:
         c = as_tensor(a, c)

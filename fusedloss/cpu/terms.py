@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,10 +11,10 @@ from ..core.arithmetic import as_tensor, magnitude
 from ..core.cut import Cut, read_cut, shares
 from ..core.types import Operand, Shape
 from ..families import IDENTITY, ONE
+from ..families.family import Curve, Family
 from ..problem.jobs import Job, Operands, Output, Results
-from .arithmetic import IN_BLOCK
+from .arithmetic import BITS, IN_BLOCK
 
-_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _NO_REDUCTION = 0
 # The quantities that are made of ρ.
 _VALUES = "loss", "items"
@@ -23,6 +24,15 @@ _LARGEST = torch.finfo(torch.float32).max
 def _gate(x: Tensor, flags: Tensor) -> Tensor:
     """`x` where the integer `flags` is 1 and 0 elsewhere, whatever it holds. It is 15 times faster than `where`."""
     return (x.view(flags.dtype) * flags).view(x.dtype)
+
+
+def _curve(family: Family, r: Tensor, parameters: Sequence[Operand], kept: Tensor | None) -> Curve:
+    """A formula's results, which are finite at each dropped element, so that it can be multiplied by 0."""
+    if kept is None or family is ONE:
+        return family.formula(r, *parameters, IN_BLOCK)
+    if family.finite_at_zero:
+        return family.formula(_gate(r, kept), *parameters, IN_BLOCK)
+    return tuple(partial(lambda part: _gate(part(), kept), part) for part in family.formula(r, *parameters, IN_BLOCK))
 
 
 def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -43,7 +53,7 @@ class Terms:
     """Evaluates a job's outputs on a block, whose operands are in the arithmetic dtype or are numbers."""
 
     def __init__(self, job: Job, operands: Operands, careful: bool) -> None:
-        self.job, self.careful, self.bits = job, careful, _BITS[job.dtype]
+        self.job, self.careful, self.bits = job, careful, BITS[job.dtype]
         quantities = {output.quantity for output in job.outputs}
         self.counts, self.of_weights = "count" in quantities, "weights" in quantities
         self.differentiates = bool(quantities - {*_VALUES, "count"})
@@ -80,7 +90,7 @@ class Terms:
         # `weight` is mask · weights, or None for 1.
         weight = weights
         if unmasked is not None:
-            weight = unmasked.to(job.dtype) if weights is None else _gate(weights, unmasked.to(_BITS[weights.dtype]))
+            weight = unmasked.to(job.dtype) if weights is None else _gate(weights, unmasked.to(BITS[weights.dtype]))
         if block.target is None:
             assert weight is not None
             return {"loss": self._over(weight, denominator) if self.careful else _dense(weight)}
@@ -111,8 +121,7 @@ class Terms:
             excess = rho if block.mean is None else rho - block.mean
             term = torch.where(counted, (self._over(excess, denominator) if extreme else excess) * factor, 0)
             return {"weights": _deliver(term, into.get("weights"))}
-        # A dropped element is evaluated at 0, where every formula is finite, and then multiplied by 0.
-        curve = family.formula(r if kept is None or family is ONE else _gate(r, kept), *parameters, IN_BLOCK)
+        curve = _curve(family, r, parameters, kept)
 
         gain: Operand | None
         for quantity, _, _, _, summed in outputs:

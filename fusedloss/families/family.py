@@ -68,6 +68,10 @@ class Family:
     kernel_formula: Callable[[ModuleType], object]
     parameters: tuple[Parameter, ...] = ()
     operator: Operator | None = None
+    # If all its results are finite at r = 0, a dropped element can be evaluated there and multiplied by 0.
+    finite_at_zero: bool = True
+    # The operators in a user's formula that only the reference can run.
+    unsupported: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .adaptive import AdaptiveRobustLoss as AdaptiveRobustLoss
+from .custom import CustomLoss as CustomLoss
 from .cvar import CVaRLoss as CVaRLoss
 from .families import *  # noqa: F403
 

@@ -63,10 +63,15 @@ def _parts(
     if not torch.compiler.is_compiling():
         kept, live = both(kept, live), None
     # A dropped element is evaluated at 0, so that nothing it holds can reach a higher derivative.
-    curve = rule.family.formula(r if kept is None else torch.where(kept, r, 0), *parameters, ops)
+    r = r if kept is None else torch.where(kept, r, 0)
+    # If the formula may not be finite there, its parameters and its results must be shielded too.
+    shield = None if rule.family.finite_at_zero else kept
+    if shield is not None:
+        parameters = tuple([torch.where(shield, x, 0) if isinstance(x, Tensor) else x for x in parameters])
+    curve = rule.family.formula(r, *parameters, ops)
 
     def part(index: int, factor: Tensor | None) -> Tensor:
-        value = curve[index]()
+        value = curve[index]() if shield is None else torch.where(shield, curve[index](), 0)
         if spare is not None:
             value = torch.where(spare & ~value.isfinite(), 0, value)
         if factor is not None:

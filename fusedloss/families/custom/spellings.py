@@ -1,0 +1,153 @@
+"""Calls that are spelled with simple tensor operations while a user's ρ is traced.
+
+`math.log(c)` and `F.softplus(r, beta=c)` want a Python number, but a parameter is traced as a tensor, so that it can
+vary and be learned. Other forms in `torch.nn.functional` are here because the fused pass has no operator for them.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...core.arithmetic import as_tensor
+from ...core.types import Operand
+
+
+class Refusal(ValueError):
+    """A function that cannot be a ρ."""
+
+
+def _clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """torch wants two numbers or two tensors."""
+    if isinstance(min, Tensor) or isinstance(max, Tensor):
+        return torch.clamp(input, *(None if x is None else as_tensor(input, x) for x in (min, max)))
+    return torch.clamp(input, min, max)
+
+
+def _softplus(input: Tensor, beta: Operand = 1.0, threshold: Operand = 20.0) -> Tensor:
+    x = input if isinstance(beta, float) and beta == 1 else input * beta
+    curve = torch.where(x > threshold, 0, x).exp().log1p()
+    return torch.where(x > threshold, input, curve if x is input else curve / beta)
+
+
+def _huber(input: Tensor, target: Tensor, reduction: str, delta: Operand, weight: Tensor | None = None) -> Tensor:
+    r = input - target
+    losses = torch.where(r.abs() < delta, 0.5 * r * r, delta * (r.abs() - 0.5 * delta))
+    return _unreduced(losses if weight is None else losses * weight, reduction)
+
+
+def _smooth_l1(input: Tensor, target: Tensor, reduction: str, beta: Operand, **deprecated: object) -> Tensor:
+    r = input - target
+    return _unreduced(torch.where(r.abs() < beta, 0.5 * r * r / beta, r.abs() - 0.5 * beta), reduction)
+
+
+def _unreduced(losses: Tensor, reduction: str) -> Tensor:
+    if reduction != "none":
+        raise Refusal(f"rho must be elementwise, but it calls a loss with reduction={reduction!r}; pass it 'none'")
+    return losses
+
+
+def _mse(input: Tensor, target: Tensor, reduction: str, weight: Tensor | None = None, **deprecated: object) -> Tensor:
+    losses = (input - target).square()
+    return _unreduced(losses if weight is None else losses * weight, reduction)
+
+
+def _hardtanh(input: Tensor, min_val: Operand, max_val: Operand) -> Tensor:
+    """Unlike `clamp`, it has no slope at its bounds."""
+    return torch.where(input <= min_val, min_val, torch.where(input >= max_val, max_val, input))
+
+
+def _activation(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def either(input: Tensor, inplace: bool = False, **options: Operand) -> Tensor:
+        return input.copy_(function(input.clone(), **options)) if inplace else function(input, **options)
+
+    return either
+
+
+def _masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return torch.where(mask, value, input)
+
+
+_RESPELLED: dict[object, Callable[..., Tensor]] = {
+    **dict.fromkeys((torch.clamp, torch.clip, Tensor.clamp, Tensor.clip), _clamp),
+    **dict.fromkeys((torch.masked_fill, Tensor.masked_fill), _masked_fill),
+    F.softplus: _softplus,
+    F.huber_loss: _huber,
+    F.smooth_l1_loss: _smooth_l1,
+    F.mse_loss: _mse,
+    F.logsigmoid: lambda input: -_softplus(-input, threshold=40.0),
+    F.leaky_relu: _activation(lambda x, negative_slope: torch.where(x > 0, x, x * negative_slope)),
+    F.hardtanh: _activation(_hardtanh),
+    F.relu6: _activation(lambda x: _hardtanh(x, 0.0, 6.0)),
+    F.silu: _activation(lambda x: x * x.sigmoid()),
+}
+# These make a tensor of the number at this position.
+_FILLS = {torch.tensor: 0, Tensor.new_tensor: 1, torch.full_like: 1, torch.full: 1, Tensor.new_full: 2}
+_READS = Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__
+
+
+class Respelling(TorchFunctionMode):
+    """Also refuses to let the value of a tensor out into Python, unless `is_constant` says that it never changes."""
+
+    def __init__(self, is_constant: Callable[[Tensor], bool]) -> None:
+        super().__init__()
+        self.is_constant = is_constant
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if func in (Tensor.__bool__, *_READS) and isinstance(args[0], Tensor) and not self.is_constant(args[0]):
+            if func is Tensor.__bool__:
+                raise Refusal(
+                    "rho must not branch on a value, as if, and, or, min() and max() do; "
+                    "use torch.where, &, |, torch.minimum or clamp"
+                )
+            raise Refusal(
+                "rho must not read a value into Python or NumPy, as float(), .item() and a math function in a helper "
+                "do; use torch's functions, such as torch.log"
+            )
+        if func in _FILLS and len(args) > _FILLS[func] and isinstance(value := args[_FILLS[func]], Tensor):
+            return value.clone()
+        return _RESPELLED.get(func, func)(*args, **(kwargs or {}))
+
+
+_IN_TORCH: dict[str, Callable[..., Tensor]] = {
+    "fabs": torch.abs,
+    "log": lambda x, base=None: x.log() if base is None else x.log() / base.log(),
+}
+
+
+def _for_tensors(function: BuiltinFunctionType) -> Callable[..., object]:
+    def either(*args: Operand, **kwargs: object) -> object:
+        like = next((x for x in args if isinstance(x, Tensor)), None)
+        twin = _IN_TORCH.get(function.__name__) or getattr(torch, function.__name__, None)
+        return function(*args, **kwargs) if like is None or twin is None else twin(*(as_tensor(like, x) for x in args))
+
+    return either
+
+
+def _swapped(value: object) -> object:
+    if value is math:
+        return SimpleNamespace(**{name: _swapped(x) for name, x in vars(math).items()})
+    return _for_tensors(value) if isinstance(value, BuiltinFunctionType) and value.__self__ is math else value
+
+
+def with_tensor_math(function: Callable[..., object]) -> Callable[..., object]:
+    """A copy of a function, to which `math` and the functions imported from it also take tensors."""
+    if isinstance(function, functools.partial):
+        return functools.partial(with_tensor_math(function.func), *function.args, **function.keywords)
+    if not isinstance(function, FunctionType):
+        return function
+    names = {name: _swapped(x) for name, x in list(function.__globals__.items())}
+    twin = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
