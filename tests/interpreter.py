@@ -1,6 +1,7 @@
 """Hooks into the engines and into Triton's interpreter."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 from triton.runtime import interpreter
@@ -28,7 +29,12 @@ def small_tiles():
 
 
 def speed_up():
-    """The interpreter patches `triton.language` anew for each device function call. Once for each launch will do."""
+    """Spare the interpreter work that has no effect."""
+    # It tests every integer operation for overflow, and outside its debug mode throws the answer away.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches `triton.language` anew for each device function call. Once for each launch will do.
     patch, run = interpreter._patch_lang, interpreter.GridExecutor.__call__
     patched = set()
 
