@@ -1,6 +1,6 @@
 """The losses as functions of the residual r = target - y_pred.
 
-All but `cvar` take these arguments:
+The functions whose names end in `_loss` take these arguments:
 
 y_pred, target
     Tensors of one rank. Axes of size 1 broadcast on either side.
@@ -32,6 +32,7 @@ from . import families, selection
 from .core import checks
 from .core.types import Dim, Group, Normalize, Value
 from .features import calls
+from .features.request import Request, checked_trim, ranked_axes
 from .problem.inputs import Inputs
 
 
@@ -339,19 +340,21 @@ def quantile_huber_loss(
 
 def cvar(
     losses: Tensor,
-    alpha: float | None = None,
+    alpha: Value | None = None,
     mask: Tensor | None = None,
     reduction: str = "mean",
     *,
     k: int | None = None,
     tail: str = "ceil",
+    dim: Dim = None,
     group: Group = None,
     backend: str = "auto",
 ) -> Tensor:
     """The mean or sum of the worst elements of any loss tensor: the fraction `alpha` of them, or `k` of them.
 
     Of n unmasked elements, `tail="ceil"` takes ⌈alpha · n⌉, and "exact" takes alpha · n with a fractional share of the
-    last. Elements tied at the threshold share their weight equally.
+    last. Elements tied at the threshold share their weight equally. `dim` ranks within those axes, and gives one result
+    for each slice. `alpha` may be a 0-d tensor.
 
     Rockafellar and Uryasev (2000), Optimization of conditional value-at-risk.
 
@@ -362,11 +365,53 @@ def cvar(
     checks.choice("tail", tail, checks.TAILS)
     if (alpha is None) == (k is None):
         raise ValueError(f"give exactly one of alpha and k, got alpha={alpha!r} and k={k!r}")
-    alpha, k = (checks.tail_fraction(alpha), None) if k is None else (None, checks.tail_length(k))
-    worst = selection.Tail(alpha, k, tail == "exact", reduction == "mean")
-    inputs = Inputs(None, losses, mask, residual_name="losses")
-    return calls.cvar(families.IDENTITY, inputs, None, worst, group, backend)
+    size = (checks.tail_fraction(alpha), None) if k is None else (None, checks.tail_length(k))
+    request = Request(selection.Tail(*size, tail == "exact", reduction == "mean"), None, ranked_axes(dim, group))
+    return calls.ranked(families.IDENTITY, Inputs(None, losses, mask, residual_name="losses"), request, group, backend)
+
+
+def trimmed_mean(
+    losses: Tensor,
+    trim: Value,
+    mask: Tensor | None = None,
+    *,
+    lower: Value = 0.0,
+    dim: Dim = None,
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """The mean of any loss tensor without the ⌊trim · n⌋ largest and ⌊lower · n⌋ smallest of its n unmasked elements.
+
+    A dropped element gets no gradient, and may be infinite. Elements tied at either end share their weight equally.
+    `dim` ranks within those axes, and gives one result for each slice. The fractions may be 0-d tensors.
+
+    >>> trimmed_mean(torch.tensor([1.0, 2.0, 3.0, 6.0, torch.inf]), trim=0.2)
+    tensor(3.)
+    """
+    request = Request(checked_trim(trim, lower), None, ranked_axes(dim, group))
+    return calls.ranked(families.IDENTITY, Inputs(None, losses, mask, residual_name="losses"), request, group, backend)
+
+
+def robust_scale(
+    y_pred: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    *,
+    dim: Dim = None,
+    group: Group = None,
+    backend: str = "auto",
+) -> Tensor:
+    """An estimate of the noise's standard deviation that outliers barely move: 1.482602 times the median |r|.
+
+    Where that is 0 it is 1.253314 times the mean |r|, and where that is 0 too, or all is masked, 1. It is detached.
+    The axes in `dim` stay, at size 1, so that a multiple of the result can serve as a loss's parameter.
+
+    >>> robust_scale(torch.zeros(5), torch.tensor([1.0, -2.0, 2.0, 3.0, 1000.0]))
+    tensor(2.9652)
+    """
+    request = Request(selection.Median(), None, ranked_axes(dim, group))
+    return calls.ranked(families.L1, Inputs(y_pred, target, mask).map(Tensor.detach), request, group, backend)
 
 
 if not TYPE_CHECKING:
-    __all__ = ["cvar", *(name for name in dir() if name.endswith("_loss"))]
+    __all__ = ["cvar", "robust_scale", "trimmed_mean", *(name for name in dir() if name.endswith("_loss"))]

@@ -103,10 +103,31 @@ def number(name: str, value: object) -> float:
     return real(name, value)
 
 
-def tail_fraction(alpha: object) -> float:
-    fraction = number("alpha", alpha)
+def _fraction_tensor(name: str, value: Tensor) -> Tensor:
+    """Its value is never read on the host."""
+    tensor(name, value, floating=True)
+    if value.numel() != 1:
+        raise ValueError(f"{name} must be a number or a tensor of one element, got shape {list(value.shape)}")
+    if value.requires_grad:
+        raise ValueError(f"{name} sets a count and cannot be learned, got a tensor that requires a gradient; detach it")
+    return value
+
+
+def tail_fraction(alpha: object) -> Tensor | float:
+    if type(alpha) is not float and isinstance(alpha, Tensor):
+        return _fraction_tensor("alpha", alpha)
+    fraction = real("alpha", alpha)
     if not 0 < fraction <= 1:
         raise ValueError(f"alpha must be above 0 and at most 1, got {alpha!r}")
+    return fraction
+
+
+def dropped_fraction(name: str, value: object) -> Tensor | float:
+    if type(value) is not float and isinstance(value, Tensor):
+        return _fraction_tensor(name, value)
+    fraction = real(name, value)
+    if not 0 <= fraction < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, got {value!r}")
     return fraction
 
 

@@ -1,10 +1,10 @@
-"""The entry points of the public functions and modules: a loss, and the tail of one, with or without a group."""
+"""The entry points of the public functions and modules: a loss, and one that is ranked, with or without a group."""
 
 from functools import partial
 
 from torch import Tensor
 
-from .. import dispatch, selection
+from .. import dispatch
 from ..core import checks
 from ..core.hints import Hint
 from ..core.types import Dim, Group
@@ -12,6 +12,7 @@ from ..families import Family
 from ..problem.inputs import Inputs
 from ..reference import sharded
 from . import distributed, dtensors, subclasses, tails
+from .request import Request, ready
 
 
 def loss(
@@ -35,11 +36,16 @@ def psi(family: Family, inputs: Inputs, backend: str) -> Tensor:
     return (dtensors if sharded.among(inputs.tensors()) else dispatch).psi(family, inputs, backend)
 
 
-def cvar(family: Family, inputs: Inputs, dim: Dim, tail: selection.Tail, group: Group, backend: str) -> Tensor:
-    """The tail of the means over `dim`, or of the elements if it is None."""
-    if inputs.has_subclass() and subclasses.among(inputs, backend):
-        return subclasses.unwrapped(partial(cvar, family, dim=dim, tail=tail, group=group, backend=backend), inputs)
+def ranked(family: Family, inputs: Inputs, request: Request, group: Group, backend: str) -> Tensor:
+    """A tail, a trimmed mean or a scale."""
+    if any(isinstance(x, Tensor) for x in request.window[:2]):
+        request = request._replace(window=ready(request.window, inputs.target))
+    if inputs.has_subclass():
+        if subclasses.among(inputs, backend):
+            return subclasses.unwrapped(partial(ranked, family, request=request, group=group, backend=backend), inputs)
+        if group is None and sharded.among(inputs.tensors()):
+            return dtensors.ranked(family, inputs, request, backend)
     if group is None:
-        return tails.cvar(family, inputs, dim, tail, None, backend)
+        return tails.solve(family, inputs, request, backend)
     checks.process_group(group)
-    return distributed.cvar(family, inputs, dim, tail, group, backend)
+    return distributed.ranked(family, inputs, request, group, backend)

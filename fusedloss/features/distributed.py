@@ -8,14 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from .. import dispatch, selection
+from .. import dispatch
 from ..core import probes
 from ..core.hints import Hint
-from ..core.types import Dim
 from ..families import Family
 from ..problem.inputs import Inputs
 from ..reference import sharded
 from . import dtensors, pooled, tails
+from .request import Request
 
 
 class _Context(FunctionCtx):
@@ -74,12 +74,16 @@ def loss(
 
 
 @probes.never_compiled
-def cvar(
-    family: Family, inputs: Inputs, dim: Dim, tail: selection.Tail, group: dist.ProcessGroup, backend: str
-) -> Tensor:
-    """The tail of all ranks' items."""
+def ranked(family: Family, inputs: Inputs, request: Request, group: dist.ProcessGroup, backend: str) -> Tensor:
+    """What is kept of all ranks' items."""
     _refuse_transforms()
+    if request.joins_rows:
+        pool = partial(_sum_across, group)
+        if sharded.among(inputs.tensors()):
+            return dtensors.ranked(family, inputs, request, backend, further=pool)
+        return tails.solve(family, inputs, request, backend, pool=pool)
     if sharded.among(inputs.tensors()):
-        return sharded.replicated(cvar(family, inputs.map(sharded.whole), dim, tail, group, backend), inputs.tensors())
-    value = tails.cvar(family, inputs, dim, tail, group, backend)
+        value = dtensors.ranked(family, inputs, request, backend, group)
+    else:
+        value = tails.solve(family, inputs, request, backend, [group])
     return _Joined.apply(value, value.detach(), dist.get_world_size(group))

@@ -5,12 +5,18 @@ from functools import partial
 from torch import Tensor
 
 from .. import dispatch
+from ..core import probes
 from ..core.hints import Hint
-from ..core.types import Dim
+from ..core.types import Dim, Group
 from ..families import Family
+from ..problem.describe import Problem, describe
 from ..problem.inputs import Inputs
+from ..reference import losses as reference
+from ..reference import sharded
+from ..reference import tails as reference_tails
 from ..reference.sharded import Shards
-from . import pooled
+from . import pooled, ranking, tails
+from .request import Request
 
 
 def loss(
@@ -45,3 +51,50 @@ def psi(family: Family, inputs: Inputs, backend: str) -> Tensor:
     whole = dispatch.check(family, inputs, "none", None, backend)
     shards = Shards(whole, inputs)
     return shards.joined(dispatch.psi(family, shards.local(inputs), backend).to(whole.result_dtype))
+
+
+def ranked(
+    family: Family,
+    inputs: Inputs,
+    request: Request,
+    backend: str,
+    group: Group = None,
+    further: pooled.Pool | None = None,
+) -> Tensor:
+    """Rows are ranked where they lie, and a single row across the mesh.
+
+    Each member of `group` holds a further part of that row, and `further` pools the mean of rows likewise.
+    """
+    whole = describe(family, inputs, *request.posed(backend))
+    if request.within is not None and whole.window == "median":
+        result = whole._replace(shape=whole.row_extent)
+    else:
+        result = whole._replace(axes=tuple(range(len(whole.shape))) if request.joins_rows else whole.ranked_axes)
+    # No row is split, and no sample whose mean is an item.
+    apart = whole.row_axes or tuple(axis for axis in range(len(whole.shape)) if axis not in (whole.axes or ()))
+    across_mesh = not whole.row_axes and not request.joins_rows
+    if across_mesh and not probes.is_eager():
+        return _gathered(whole, inputs, request, backend, apart)
+    shards = Shards(result, inputs, apart)
+    groups = [shards.mesh.get_group(i) for i, axis in enumerate(shards.splits) if axis is not None and across_mesh]
+
+    def pool(x: Tensor) -> Tensor:
+        return shards.pool(x) if further is None else further(shards.pool(x))
+
+    groups += [] if group is None else [group]
+    return shards.joined(tails.solve(family, shards.local(inputs), request, backend, groups, pool))
+
+
+def _gathered(whole: Problem, inputs: Inputs, request: Request, backend: str, apart: tuple[int, ...]) -> Tensor:
+    """A single row under a tracer, which cannot follow the selection across ranks. Each rank selects from all of it."""
+    if whole.axes is None or backend == "triton":
+        return sharded.replicated(
+            tails.solve(whole.family, inputs.map(sharded.whole), request, backend), inputs.tensors()
+        )
+    # The samples' means are far fewer than the inputs.
+    shards = Shards(whole, inputs, apart)
+    local = shards.local(inputs)
+    items = shards.joined(reference.loss(describe(whole.family, local, *request.posed(backend)), local))
+    rank = partial(ranking.rank, window=request.window, sorts=backend == "torch")
+    value = reference_tails.value(whole, sharded.whole(items), sharded.whole(inputs.mask), rank)
+    return sharded.replicated(value, inputs.tensors())

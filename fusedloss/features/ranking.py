@@ -5,45 +5,57 @@ skips casts to half precision, and recomputes cheap operations in backward. An i
 threshold that it set. So the shares are found from values that come out of an operator that no compiler looks into.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch._functorch.autograd_function import VmapInfo
+from torch.distributed import ProcessGroup
 
 from .. import selection
 from ..core import probes
-from ..reference.losses import Ranking
+from ..reference.tails import Ranking
 from ..selection.cut import CUT_LENGTH, value_dtype
-from ..selection.tail import Tail
-
-# A tail's alpha, k (0 if alpha is given), exact and mean, and whether to select by sorting.
-_Option = float | bool | None
+from .request import flatten, unflatten
 
 
-def rank(items: Tensor, count: Tensor | None, tail: Tail, sorts: bool) -> Ranking:
+def rank(
+    items: Tensor, count: Tensor | None, window: selection.Window, sorts: bool, groups: Sequence[ProcessGroup] = ()
+) -> Ranking:
     """Select from `items`. With `sorts`, a compiled graph uses the reference's sort and not the fastest selection."""
+    if groups:
+        return items, *selection.select_across(items, count, window, *groups)
     if torch.compiler.is_compiling():
         # A program that is exported with a sort has only torch's operators, so it loads without this package.
         portable = sorts or not (items.is_cuda or (items.is_cpu and torch.compiler.is_dynamo_compiling()))
         if not (portable and probes.is_recorded()):
-            return _operator(items, count, tail.alpha, tail.item_limit(), tail.exact, tail.mean, sorts)
+            return _operator(items, count, *flatten(window), sorts)
     if probes.is_traced():
         values, places = items.sort()
-        items = torch.zeros_like(items).scatter(0, places, values)
-    return items, *selection.select_torch(items, count, tail)
+        items = torch.zeros_like(items).scatter(-1, places, values)
+    return items, *selection.select_torch(items, count, window)
 
 
 # With one operator for all three results, backward cannot pair a saved cut with recomputed items.
 @torch.library.custom_op("fusedloss::select_and_copy", mutates_args=())
 def _operator(
-    items: Tensor, count: Tensor | None, alpha: float | None, k: int, exact: bool, mean: bool, sorts: bool
+    items: Tensor,
+    count: Tensor | None,
+    first: Tensor | None,
+    second: Tensor | None,
+    numbers: list[float],
+    integers: list[int],
+    sorts: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     select = selection.select_torch if sorts else selection.select
     items = items.clone(memory_format=torch.contiguous_format)
-    return items, *select(items, count, Tail(alpha, k or None, exact, mean))
+    return items, *select(
+        items, None if count is None else count.contiguous(), unflatten(first, second, numbers, integers)
+    )
 
 
 @_operator.register_fake
-def _(items: Tensor, count: Tensor | None, *options: _Option) -> Ranking:
+def _(items: Tensor, *others: object) -> Ranking:
     rows = items.shape[:-1]
     value = items.new_empty(rows, dtype=value_dtype(items))
     cut = items.new_empty((*rows, CUT_LENGTH), dtype=torch.float64)
@@ -52,10 +64,27 @@ def _(items: Tensor, count: Tensor | None, *options: _Option) -> Ranking:
 
 @_operator.register_vmap
 def _(
-    batch: VmapInfo, axes: tuple[int | None, ...], items: Tensor, count: Tensor | None, *options: _Option
+    batch: VmapInfo,
+    axes: tuple[int | None, ...],
+    items: Tensor,
+    count: Tensor | None,
+    first: Tensor | None,
+    second: Tensor | None,
+    numbers: list[float],
+    integers: list[int],
+    sorts: bool,
 ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
-    rows = items.expand(batch.batch_size, *items.shape) if axes[0] is None else items.movedim(axes[0], 0)
-    if count is not None:
-        count = count.expand(batch.batch_size, *count.shape) if axes[1] is None else count.movedim(axes[1], 0)
-    # Only the sort takes several rows at once.
-    return _operator(rows, count, *options[:-1], True), (0, 0, 0)
+    def leading(x: Tensor, axis: int | None) -> Tensor:
+        return x.expand(batch.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+
+    def for_each_row(fraction: Tensor | None, axis: int | None) -> Tensor | None:
+        if fraction is None or axis is None:
+            return fraction
+        fraction = fraction.movedim(axis, 0)
+        return fraction.reshape(*fraction.shape, *[1] * (rows.dim() - 1 - fraction.dim()))
+
+    rows, count = leading(items, axes[0]), None if count is None else leading(count, axes[1])
+    # Only the sort takes a fraction for each row.
+    sorts = sorts or axes[2] is not None or axes[3] is not None
+    fractions = for_each_row(first, axes[2]), for_each_row(second, axes[3])
+    return _operator(rows, count, *fractions, numbers, integers, sorts), (0, 0, 0)

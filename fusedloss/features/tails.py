@@ -1,66 +1,91 @@
-"""CVaR: an engine or the reference yields the items, and a selection finds their tail."""
+"""Ranked calls on ordinary tensors: an engine or the reference yields the items, and a selection ranks them."""
 
-import math
+from collections.abc import Sequence
+from functools import partial
 
-import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from .. import dispatch, selection
-from ..core import probes
-from ..core.types import Dim, Group
+from ..core import watch
+from ..core.arithmetic import divide, widest
 from ..cpu.sweep import Sweep as CpuSweep
 from ..families import IDENTITY, Family
+from ..fused.plans import Plan
 from ..fused.tails import TailPlan, apply_tail
 from ..problem.describe import Problem
 from ..problem.inputs import Inputs
 from ..reference import losses as reference
-from ..reference import sharded
-from ..selection.tail import Tail, tail_size
-from . import ranking
-
-# Up to this many losses, `topk` and its own backward beat the fixed cost of our selection and autograd function.
-_MOST_FOR_TOPK = 2**15
+from ..reference import tails as reference_tails
+from . import ranking, scale, short
+from .pooled import Pool
+from .request import Request
 
 
-def _short_tail(losses: Tensor, tail: Tail) -> Tensor | None:
-    """The tail by `topk`, or None unless that is exactly right: whole items, no tie at the threshold, all finite."""
-    n = losses.numel()
-    # `topk` would hand its indices to any saved-tensor hooks.
-    if n > _MOST_FOR_TOPK or tail.exact or losses.element_size() < 4 or probes.has_saved_tensor_hooks():
-        return None
-    k = int(tail_size(n, tail)[1])
-    top = (losses if losses.dim() == 1 else losses.flatten()).topk(k, sorted=False).values
-    value = top.mean() if tail.mean else top.sum()
-    with torch.no_grad():
-        exact = math.isfinite(value.item()) and torch.count_nonzero(losses >= top.min()).item() == k
-    return value if exact else None
+def solve(
+    family: Family,
+    inputs: Inputs,
+    request: Request,
+    backend: str,
+    groups: Sequence[ProcessGroup] = (),
+    pool: Pool | None = None,
+) -> Tensor:
+    """The result of a request, or this process's view of it.
+
+    A single row is ranked together with its other parts in `groups`. Rows are joined with those that `pool` adds.
+    """
+    found = dispatch.route(family, inputs, *request.posed(backend))
+    problem = found if isinstance(found, Problem) else found.problem
+    if isinstance(found, Problem) or watch.is_due():
+        with dispatch.shown(found, inputs, backend, name_of(problem)):
+            value = _of_rows(found, inputs, request.window, backend, groups)
+    else:
+        value = _of_rows(found, inputs, request.window, backend, groups)
+    if request.joins_rows:
+        return _joined(problem, value, inputs.mask, request.window, pool)
+    if request.within is None:
+        return value
+    return value.reshape(problem.row_extent if problem.window == "median" else problem.row_shape)
 
 
-def cvar(family: Family, inputs: Inputs, dim: Dim, tail: Tail, group: Group, backend: str) -> Tensor:
-    """The tail of the means over `dim`, or of the elements if it is None. With a group, this rank's view of it."""
-    plan = dispatch.route(family, inputs, "none" if dim is None else "mean", dim, backend, yields_items=True)
+def name_of(problem: Problem) -> str:
+    """By which `explain` lists a call."""
+    if problem.window == "median":
+        return "robust_scale"
+    name = "cvar" if problem.window == "tail" else "trimmed_mean"
+    return name if problem.family is IDENTITY else f"{name}_of_{problem.family.name}"
 
-    def select(items: Tensor, count: Tensor | None) -> tuple[Tensor, Tensor]:
-        if group is not None:
-            return selection.select_across(items, count, tail, group)
-        return selection.select(items, count, tail)
 
-    def rank(items: Tensor, count: Tensor | None) -> reference.Ranking:
-        return ranking.rank(items, count, tail, backend == "torch") if group is None else (items, *select(items, count))
-
-    if isinstance(plan, Problem):
-        tensors = inputs.tensors()
-        if not sharded.among(tensors):
-            return reference.cvar(plan, reference.loss(plan, inputs), inputs.mask, rank)
-        # Every process gathers the items and selects from all of them.
-        items, mask = sharded.whole(sharded.loss(plan, inputs)), sharded.whole(inputs.mask)
-        return sharded.replicated(reference.cvar(plan, items, mask, rank), tensors)
-    assert isinstance(plan, TailPlan)
-    if family is IDENTITY and plan.engine is CpuSweep and group is None and inputs.mask is None:
-        value = _short_tail(inputs.target, tail)
+def _of_rows(
+    found: Plan | Problem, inputs: Inputs, window: selection.Window, backend: str, groups: Sequence[ProcessGroup]
+) -> Tensor:
+    """Each row's value, with the rows' extent. That of a single row is 0-d."""
+    if isinstance(window, selection.Median):
+        return scale.of_rows(found, inputs, backend, groups)
+    if isinstance(found, Problem):
+        rank = partial(ranking.rank, window=window, sorts=backend == "torch", groups=groups)
+        return reference_tails.value(found, reference.loss(found, inputs), inputs.mask, rank)
+    assert isinstance(found, TailPlan)
+    operands = found.operands(inputs)
+    if found.engine is CpuSweep and not groups:
+        value = short.kept_by_topk(found, operands, window)
         if value is not None:
             return value
-    operands = plan.operands(inputs)
-    if not plan.variables:
-        return plan.select(operands, select)
-    return apply_tail(plan, select, operands, *map(operands.variable, plan.variables))
+    select = partial(selection.select, window=window, groups=groups)
+    if not found.variables:
+        return found.select(operands, select)
+    return apply_tail(found, select, operands, *map(operands.variable, found.variables))
+
+
+def _joined(
+    problem: Problem, values: Tensor, mask: Tensor | None, window: selection.Window, pool: Pool | None
+) -> Tensor:
+    terms = values.to(widest(values.device))
+    if not isinstance(window, selection.Tail) or window.mean:
+        counted = terms.new_full(terms.shape, problem.row_length) > 0
+        if mask is not None:
+            counted = counted & reference_tails.any_unmasked(problem, mask, problem.ranked_axes)
+        count = counted.sum(dtype=terms.dtype)
+        # Dividing first keeps a mean finite where the sum behind it would not be.
+        terms = divide(terms, count if pool is None else pool(count))
+    return (terms.sum() if pool is None else pool(terms.sum())).to(values.dtype, copy=True)

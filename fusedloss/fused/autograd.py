@@ -15,6 +15,7 @@ from ..core.types import Operand
 from ..problem.inputs import Inputs
 from ..problem.jobs import Early, Operands
 from ..reference import losses as reference
+from ..reference.tails import kept_sum
 from .plans import Plan
 from .shelf import Ticket
 
@@ -83,8 +84,7 @@ def _reference_backward(plan: Plan, operands: Operands, upstream: Tensor) -> Gra
         )
         result = reference.loss(plan.problem, inputs)
         if operands.items is not None and operands.cut is not None:
-            ranked = operands.items.detach().reshape(result.shape).to(plan.problem.dtype)
-            result = reference.tail_sum(result, ranked, operands.cut)
+            result = kept_sum(plan.problem, result, operands.items.detach().reshape(result.shape), operands.cut)
     return torch.autograd.grad(result, list(alias.values()), upstream, create_graph=differentiable)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,16 @@ from ..core import checks
 from ..core.types import Dim, Shape
 from ..families import IDENTITY, Family
 from .inputs import Inputs, Widened, extent_of
+
+WindowKind: TypeAlias = Literal["tail", "trim", "median"]
+
+
+class Ranked(NamedTuple):
+    """How the results of a call are ranked."""
+
+    window: WindowKind
+    # Elements are ranked within these axes. With None, all results are ranked together.
+    within: tuple[int, ...] | None
 
 
 class Problem(NamedTuple):
@@ -23,10 +33,12 @@ class Problem(NamedTuple):
     axes: tuple[int, ...] | None
     # "weights", "valid", "numel" or "given" for a mean, in the cheapest form that is equal; else None.
     normalize: str | None
-    # The results are the items of a CVaR, and the gradients are those of their tail.
-    yields_items: bool
+    # If there is one, the results are items to be ranked, and the gradients are those of what it keeps.
+    window: WindowKind | None
     # What numeric parameters are rounded to. It is `dtype`, unless the inputs stand for narrower ones.
     number_dtype: torch.dtype
+    # These tell apart the rows of elements, each of which is ranked by itself.
+    row_axes: tuple[int, ...] = ()
 
     def has_float64_weights(self, inputs: Inputs) -> bool:
         """Whether a mean divides by the sum of such weights. They keep their range whatever the arithmetic's dtype."""
@@ -35,6 +47,10 @@ class Problem(NamedTuple):
             and inputs.weights is not None
             and torch.float64 in (self.dtype, inputs.weights.dtype)
         )
+
+    @property
+    def yields_items(self) -> bool:
+        return self.window is not None
 
     @property
     def is_total(self) -> bool:
@@ -51,6 +67,22 @@ class Problem(NamedTuple):
     @property
     def result_shape(self) -> Shape:
         return tuple(size for axis, size in enumerate(self.shape) if axis not in (self.axes or ()))
+
+    @property
+    def row_extent(self) -> Shape:
+        return tuple(size if axis in self.row_axes else 1 for axis, size in enumerate(self.shape))
+
+    @property
+    def row_shape(self) -> Shape:
+        return tuple(self.shape[axis] for axis in self.row_axes)
+
+    @property
+    def ranked_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.row_axes)
+
+    @property
+    def row_length(self) -> int:
+        return math.prod([self.shape[axis] for axis in self.ranked_axes])
 
 
 def _fits(extent: Shape, shape: Shape) -> bool:
@@ -101,17 +133,17 @@ def _axes(dim: Dim, rank: int) -> tuple[int, ...]:
     if dim is None:
         return tuple(range(rank))
     given = [int(axis) for axis in (dim if isinstance(dim, Sequence) else (dim,))]
-    limit = max(rank, 1)
+    limit, shown = max(rank, 1), given[0] if len(given) == 1 else dim
     if not all(-limit <= axis < limit for axis in given):
-        raise ValueError(f"dim must be within [{-limit}, {limit - 1}] for inputs of rank {rank}, got {dim!r}")
+        raise ValueError(f"dim must be within [{-limit}, {limit - 1}] for inputs of rank {rank}, got {shown!r}")
     axes = [axis % limit for axis in given]
     if len(set(axes)) < len(axes):
-        raise ValueError(f"dim must name each axis once, got {dim!r}")
+        raise ValueError(f"dim must name each axis once, got {shown!r}")
     return tuple(axis for axis in range(rank) if axis in axes)
 
 
 def describe(
-    family: Family, inputs: Inputs, reduction: str, dim: Dim, backend: str, yields_items: bool = False
+    family: Family, inputs: Inputs, reduction: str, dim: Dim, backend: str, ranked: Ranked | None = None
 ) -> Problem:
     """Check everything but the parameters' numbers."""
     checks.options(reduction, dim, "weights" if inputs.is_pooled else inputs.normalize, None, backend)
@@ -142,7 +174,7 @@ def describe(
 
     promoted = torch.promote_types(lead.dtype, target.dtype) if target.is_floating_point() else lead.dtype
     dtype = result_dtype = torch.promote_types(promoted, torch.float32)
-    if yields_items:
+    if ranked:
         # Given losses are ranked as they are, and computed ones before they are rounded to half precision.
         result_dtype = target.dtype if family is IDENTITY else dtype
     elif inputs.is_pooled:
@@ -152,7 +184,11 @@ def describe(
     axes = None if reduction == "none" else _axes(dim, len(shape))
     normalize = _normalization(inputs) if reduction == "mean" else None
     number_dtype = torch.float32 if isinstance(lead, Widened) or isinstance(target, Widened) else dtype
-    return Problem(family, shape, dtype, result_dtype, axes, normalize, yields_items, number_dtype)
+    if not ranked:
+        return Problem(family, shape, dtype, result_dtype, axes, normalize, None, number_dtype)
+    within = _axes(ranked.within, len(shape))
+    row_axes = tuple(axis for axis in range(len(shape)) if axis not in within)
+    return Problem(family, shape, dtype, result_dtype, axes, normalize, ranked.window, number_dtype, row_axes)
 
 
 def _normalization(inputs: Inputs) -> str:

@@ -1,26 +1,18 @@
 """Masks, weights, sums and means around a family's ρ, in the words of the two engines."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..core import probes
-from ..core.arithmetic import EAGER, Arithmetic, divide, widest
-from ..core.cut import read_cut, shares
+from ..core.arithmetic import divide, widest
 from ..core.types import Operand
-from ..families import Family
-from ..families.family import Curve
 from ..problem.describe import Problem, check_denominator
 from ..problem.inputs import Inputs, extent_of
 from . import analytic
 from .analytic import both
 
-# The items as they were ranked, the tail's value, and the cut.
-Ranking = tuple[Tensor, Tensor, Tensor]
-# Adds to a sum its counterparts from the other shards of a sharded tensor.
-Pool = Callable[[Tensor], Tensor]
 # More than any number of terms, so that finite terms which are divided by it have a finite sum.
 _HEADROOM = 2.0**64
 
@@ -38,13 +30,13 @@ def _broadcast(problem: Problem, x: Tensor) -> Tensor:
     return x.to(widest(x.device)).expand(problem.shape).to(x.dtype)
 
 
-def _sum(problem: Problem, terms: Tensor, pool: Pool | None) -> Tensor:
+def _sum(problem: Problem, terms: Tensor) -> Tensor:
     """The sum over the reduced axes, of terms that may be broadcast along some of them."""
     total = terms.sum(problem.axes, keepdim=True, dtype=widest(terms.device))
     for axis in problem.axes or ():
         if terms.shape[axis] != problem.shape[axis]:
             total = total * problem.shape[axis]
-    return total if pool is None else pool(total)
+    return total
 
 
 def exponent_above(size: Tensor) -> Tensor:
@@ -73,10 +65,10 @@ def denominator(problem: Problem, inputs: Inputs) -> Tensor:
         weights = _aligned(problem, inputs.weights.detach(), inputs.weights.dtype)
         counted = weights if counted is None else torch.where(counted, weights, 0)
     assert counted is not None
-    return _sum(problem, counted, None).expand(problem.result_extent)
+    return _sum(problem, counted).expand(problem.result_extent)
 
 
-def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
+def loss(problem: Problem, inputs: Inputs) -> Tensor:
     r = _aligned(problem, inputs.target)
     if inputs.y_pred is not None:
         r = _broadcast(problem, r) - _broadcast(problem, _aligned(problem, inputs.y_pred))
@@ -97,12 +89,12 @@ def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
         # Products and quotients of float32 numbers all fit in float64. With no wider dtype, the weights are scaled.
         weights = torch.where(kept, weights, 0).to(wide)
         if weights_dtype == wide and problem.normalize == "weights":
-            weights = weights / exponent_above(_sum(problem, weights.detach().abs(), pool)).exp2()
+            weights = weights / exponent_above(_sum(problem, weights.detach().abs())).exp2()
 
     denominator = None
     counted = weights if problem.normalize == "weights" else unmasked if problem.normalize == "valid" else None
     if counted is not None:
-        denominator = _sum(problem, counted, pool)
+        denominator = _sum(problem, counted)
     elif problem.normalize == "given" and isinstance(inputs.normalize, Tensor):
         denominator = _aligned(problem, inputs.normalize, wide)
     elif problem.normalize == "given":
@@ -115,12 +107,12 @@ def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
     weighted = terms if weights is None else weights * terms
     if problem.axes is None:
         return weighted.to(problem.result_dtype)
-    total = _sum(problem, weighted, pool)
+    total = _sum(problem, weighted)
     may_overflow = problem.dtype == wide and problem.normalize is not None
     if may_overflow:
         # A mean can be finite where its sum is not. Smaller terms serve only then, since tiny ones would lose bits.
         smaller, fits = terms / _HEADROOM, total.abs() < math.inf
-        total = torch.where(fits, total, _sum(problem, smaller if weights is None else weights * smaller, pool))
+        total = torch.where(fits, total, _sum(problem, smaller if weights is None else weights * smaller))
     if denominator is not None:
         total = divide(total, denominator)
     elif problem.normalize == "numel":
@@ -129,33 +121,3 @@ def loss(problem: Problem, inputs: Inputs, pool: Pool | None = None) -> Tensor:
     if may_overflow:
         total = torch.where(fits, total, total * _HEADROOM)
     return total.reshape(problem.result_shape).to(problem.result_dtype, copy=True)
-
-
-def tail_sum(items: Tensor, ranked: Tensor, cut: Tensor) -> Tensor:
-    """The differentiable `items`, weighted by the shares of their `ranked` values."""
-    share = shares(ranked, read_cut(cut.to(ranked.dtype).unbind(-1), False), EAGER)
-    with probes.saved_exactly():
-        return (torch.where(share != 0, items.to(share.dtype), 0) * share).sum()
-
-
-def _stand_in(total: Tensor, value: Tensor, ops: Arithmetic) -> Curve:
-    return lambda: value, lambda: torch.ones_like(total)
-
-
-_STAND_IN = Family(_stand_in, lambda kernels: None)
-
-
-def cvar(
-    problem: Problem, items: Tensor, mask: Tensor | None, rank: Callable[[Tensor, Tensor | None], Ranking]
-) -> Tensor:
-    """The tail of `items`, which are the `loss` of `problem`."""
-    ranked, count = items.detach(), None
-    if mask is not None:
-        mask = _aligned(problem, mask, torch.bool)
-        valid = (mask.any(problem.axes, keepdim=True) if problem.axes else mask).expand(problem.result_extent)
-        ranked = torch.where(valid.reshape(items.shape), ranked, -torch.inf)
-        count = valid.sum().to(widest(items.device))
-    ranked, value, cut = rank(ranked.reshape(-1).contiguous(), count)
-    total = tail_sum(items, ranked.reshape(items.shape).to(problem.dtype), cut)
-    # The selection's own value is kept: it is exact where that sum would meet infinities of both signs.
-    return analytic.rho(_STAND_IN, total, [value])

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..problem.describe import Problem
 from ..problem.inputs import Inputs, extent_of
-from . import losses as reference
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DeviceMesh, DTensor, Placement
@@ -78,8 +77,12 @@ def _shards(axes: _Splits) -> list["Placement"]:
 class Shards:
     """From a call's inputs to this rank's part of them, and from the ranks' results to the call's."""
 
-    def __init__(self, problem: Problem, inputs: Inputs) -> None:
+    def __init__(self, problem: Problem, inputs: Inputs, allowed: Sequence[int] | None = None) -> None:
+        """Inputs that are split along an axis that is not `allowed` are split anew along one that is, or gathered."""
         self.problem, self.mesh, self.splits = problem, _mesh(inputs.tensors()), _splits(inputs.tensors())
+        if allowed is not None:
+            instead = ([axis for axis in allowed if problem.shape[axis] > 1] + [None])[0]
+            self.splits = [axis if axis is None or axis in allowed else instead for axis in self.splits]
         # For each axis of the mesh, whether its ranks hold parts of the same sums.
         self.shares_sums = [axis in (problem.axes or ()) for axis in self.splits]
         self.splits_a_sum = any(self.shares_sums)
@@ -128,13 +131,3 @@ class Shards:
         shape = self.problem.result_shape
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return DTensor.from_local(local.contiguous(), self.mesh, placements, shape=torch.Size(shape), stride=strides)
-
-
-def loss(problem: Problem, inputs: Inputs) -> Tensor:
-    """The items of a tail, from the reference."""
-    shards = Shards(problem, inputs)
-    local = shards.local(inputs)
-    shape = tuple(torch.broadcast_shapes(*(x.shape for x in (local.y_pred, local.target) if x is not None)))
-    if problem.normalize == "numel":
-        local.normalize, problem = problem.slice_size, problem._replace(normalize="given")
-    return shards.joined(reference.loss(problem._replace(shape=shape), local, shards.pool))

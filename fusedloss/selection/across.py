@@ -1,6 +1,7 @@
 """The selection over the items of all ranks of a process group."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -13,16 +14,23 @@ from .tail import Tail
 from .window import Window, kept_ranks
 
 
+def sum_across(x: Tensor, groups: Sequence["dist.ProcessGroup"]) -> Tensor:
+    """Add to ``x``, in place, its counterparts on the other ranks."""
+    for group in groups:
+        dist.all_reduce(x, group=group)
+    return x
+
+
 def select_across(
-    items: Tensor, count: Tensor | None, window: Window, group: "dist.ProcessGroup"
+    items: Tensor, count: Tensor | None, window: Window, *groups: "dist.ProcessGroup"
 ) -> tuple[Tensor, Tensor]:
     """Select from one row as if the ranks' items were joined, exchanging only counts and sums.
 
-    Every rank of ``group`` must call it with the same ``window``. Their dtypes may differ: what they exchange does not
-    depend on it, because a rank could not learn the others' without waiting for its device. All get the same value,
-    rounded to the `value_dtype` of their own items.
+    Several ``groups`` are the axes of a mesh. Every rank must call it with the same ``window``. Their dtypes may
+    differ: what they exchange does not depend on it, because a rank could not learn the others' without waiting for its
+    device. All get the same value, rounded to the `value_dtype` of their own items.
     """
-    pool = partial(dist.all_reduce, group=group)
+    pool = partial(sum_across, groups=groups)
     unmasked = items.new_full((1,), items.shape[0], dtype=torch.int64) if count is None else count.long().reshape(1)
     counts = torch.cat([unmasked, count_first_digit(items)])
     pool(counts)

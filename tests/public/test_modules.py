@@ -27,7 +27,8 @@ MODULES = {
 
 def test_every_family_has_test_values_and_public_names():
     assert set(TEXTBOOK) == set(FAMILIES)
-    assert {f"{name}_loss" for name in FAMILIES} | {"cvar"} == set(fusedloss.functional.__all__)
+    ranked = {"cvar", "trimmed_mean", "robust_scale"}
+    assert {f"{name}_loss" for name in FAMILIES} | ranked == set(fusedloss.functional.__all__)
     assert all(getattr(fusedloss, name) is getattr(fusedloss.losses, name) for name in fusedloss.losses.__all__)
 
 

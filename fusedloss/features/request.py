@@ -1,0 +1,86 @@
+"""What a call ranks, and which of those items it keeps."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..core import checks
+from ..core.types import Dim, Group, Operand
+from ..problem.describe import Ranked
+from ..problem.inputs import beside
+from ..reference import sharded
+from ..selection import Median, Tail, Trim, Window
+from ..selection.fraction import read_fraction
+from . import subclasses
+
+
+class Request(NamedTuple):
+    window: Window
+    # The items are the means over these axes. With None they are the elements.
+    averaged: tuple[int, ...] | None = None
+    # Elements are ranked within these axes, so that the others tell rows apart. With None all items are one row.
+    within: tuple[int, ...] | None = None
+    # The result is the mean over the rows that have an item, or the sum of their tails' sums.
+    joins_rows: bool = False
+
+    def posed(self, backend: str) -> tuple[str, Dim, str, Ranked]:
+        """The arguments that `route` and `describe` take after the inputs."""
+        kind = "tail" if isinstance(self.window, Tail) else "trim" if isinstance(self.window, Trim) else "median"
+        return "none" if self.averaged is None else "mean", self.averaged, backend, Ranked(kind, self.within)
+
+
+def ranked_axes(dim: object, group: Group) -> tuple[int, ...] | None:
+    """A function's `dim` as a request's `within`."""
+    if dim is None:
+        return None
+    checks.axes(dim)
+    if group is not None:
+        raise ValueError(f"group ranks all items together and does not go with dim, got dim={dim!r}")
+    return tuple([int(axis) for axis in (dim if isinstance(dim, (tuple, list)) else (dim,))])  # type: ignore[call-overload]
+
+
+def checked_trim(trim: object, lower: object) -> Trim:
+    upper, least = checks.dropped_fraction("trim", trim), checks.dropped_fraction("lower", lower)
+    if not isinstance(upper, Tensor) and not isinstance(least, Tensor):
+        # Two that have been through float32 may fall just short of the 1 that they stand for.
+        if least and upper + least > 0.999 and read_fraction(upper)[0] + read_fraction(least)[0] >= 1:
+            raise ValueError(f"trim + lower must be below 1, got trim={trim!r} and lower={lower!r}")
+    return Trim(upper, least)
+
+
+def ready(window: Window, data: object) -> Window:
+    """With each fraction that is a tensor made an ordinary 0-d one, on the device of `data`."""
+
+    def prepared(name: str, x: Operand) -> Operand:
+        if not isinstance(x, Tensor) or not isinstance(data, Tensor):
+            return x
+        x = beside(data, subclasses.plain(sharded.whole(x)).detach().reshape(()))
+        if x.device != data.device:
+            raise ValueError(f"{name} must be on the CPU or on the inputs' device, {data.device}, got {x.device}")
+        return x
+
+    if isinstance(window, Trim):
+        return Trim(prepared("trim", window.upper), prepared("lower", window.lower))
+    if isinstance(window, Tail) and window.alpha is not None:
+        return Tail(prepared("alpha", window.alpha), None, window.exact, window.mean)
+    return window
+
+
+def flatten(window: Window) -> tuple[Tensor | None, Tensor | None, list[float], list[int]]:
+    """A window as an operator's arguments: its fractions if they are tensors, their numbers, and its integers."""
+    fractions: list[Operand] = [window.upper, window.lower] if isinstance(window, Trim) else []
+    integers = []
+    if isinstance(window, Tail):
+        fractions = [0.0 if window.alpha is None else window.alpha]
+        integers = [window.item_limit(), int(window.exact), int(window.mean)]
+    first, second, *_ = [x if isinstance(x, Tensor) else None for x in fractions] + [None, None]
+    return first, second, [0.0 if isinstance(x, Tensor) else x for x in fractions], integers
+
+
+def unflatten(first: Tensor | None, second: Tensor | None, numbers: list[float], integers: list[int]) -> Window:
+    """The number of fractions tells the kind of window."""
+    fractions = [number if tensor is None else tensor for number, tensor in zip(numbers, (first, second), strict=False)]
+    if len(fractions) != 1:
+        return Trim(*fractions) if fractions else Median()
+    k, exact, mean = integers
+    return Tail(None if k else fractions[0], k or None, bool(exact), bool(mean))
