@@ -3,8 +3,10 @@
 import math
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +18,8 @@ from .core.hints import Hint
 from .core.types import Dim
 from .cpu.sweep import Sweep as CpuSweep
 from .families import Family
-from .fused import autograd, shelf
+from .fused import autograd, compiled, shelf
+from .fused.operators import Apply, Result
 from .fused.plans import Plan, TotalPlan
 from .fused.tails import TailPlan
 from .problem.describe import Problem, autocasts, check_denominator, describe
@@ -192,29 +195,62 @@ def denominator(family: Family, inputs: Inputs, dim: Dim, backend: str) -> Tenso
     problem = found if isinstance(found, Problem) else found.problem
     if problem.normalize == "numel":
         return torch.full(problem.result_extent, problem.slice_size, dtype=torch.float64, device=inputs.target.device)
-    return reference.denominator(problem, inputs) if isinstance(found, Problem) else found.denominator(inputs)
+    if isinstance(found, Plan):
+        return found.denominator(inputs)
+    if compiled.is_wanted(backend):
+        result = Result(problem.result_extent, torch.float64)
+        return compiled.call("denominator", family, inputs.map(Tensor.detach), (problem.axes or None,), result)[0]
+    return reference.denominator(problem, inputs)
 
 
-def loss(family: Family, inputs: Inputs, reduction: str, dim: Dim, backend: str, hint: Hint | None = None) -> Tensor:
-    """A loss of ordinary tensors, on one process."""
+@compiled.operation("denominator")
+def _denominator_in_graph(family: Family, inputs: Inputs, hint: Hint, apply: Apply, dim: Dim) -> Tensor:
+    return denominator(family, inputs, dim, "triton")
+
+
+def loss(
+    family: Family,
+    inputs: Inputs,
+    reduction: str,
+    dim: Dim,
+    backend: str,
+    hint: Hint | None = None,
+    apply: Callable[..., Tensor] = autograd.apply_loss,
+) -> Tensor:
+    """A loss of ordinary tensors, on one process. Inside a compiled graph's operator, `apply` is the operator's."""
     plan = route(family, inputs, reduction, dim, backend)
     if isinstance(plan, Problem):
+        if compiled.is_wanted(backend):
+            options = reduction, plan.axes or None
+            (result,) = compiled.call("loss", family, inputs, options, compiled.result_of(plan, inputs))
+            return _with_denominator_gradient(result, plan, inputs)
         with shown(plan, inputs, backend):
             return reference.loss(plan, inputs)
     if watch.is_due():
         with shown(plan, inputs, backend):
-            return loss(family, inputs, reduction, dim, backend, hint)
+            return loss(family, inputs, reduction, dim, backend, hint, apply)
     operands = plan.operands(inputs)
     if plan.variables:
         hint = hint or _shared_hints.get(family) or _shared_hints.setdefault(family, Hint())
-        result = autograd.apply_loss(plan, hint, operands, *map(operands.variable, plan.variables))
+        result = apply(plan, hint, operands, *map(operands.variable, plan.variables))
     else:
         result = plan.forward(operands, None)[0]
-    if plan.learns_denominator and isinstance(inputs.normalize, Tensor):
-        # The sweeps take the denominator as fixed. A factor of exactly 1 carries its gradient.
-        denominator = inputs.normalize.to(plan.problem.dtype)
-        return result * divide(denominator.detach(), denominator)
-    return result
+    return _with_denominator_gradient(result, plan.problem, inputs) if plan.learns_denominator else result
+
+
+def _with_denominator_gradient(result: Tensor, problem: Problem, inputs: Inputs) -> Tensor:
+    """The sweeps take a given denominator as fixed. A factor of exactly 1 carries its gradient."""
+    if not (isinstance(inputs.normalize, Tensor) and inputs.normalize.requires_grad):
+        return result
+    denominator = inputs.normalize.to(problem.dtype)
+    return result * divide(denominator.detach(), denominator)
+
+
+@compiled.operation("loss")
+def _loss_in_graph(family: Family, inputs: Inputs, hint: Hint, apply: Apply, reduction: str, dim: Dim) -> Tensor:
+    if isinstance(inputs.normalize, Tensor):
+        inputs.normalize = inputs.normalize.detach()
+    return loss(family, inputs, reduction, dim, "triton", hint, partial(apply, autograd.Loss))
 
 
 def psi(family: Family, inputs: Inputs, backend: str) -> Tensor:
@@ -222,13 +258,21 @@ def psi(family: Family, inputs: Inputs, backend: str) -> Tensor:
     plan = route(family, inputs, "none", None, backend)
     problem = plan if isinstance(plan, Problem) else plan.problem
     name = f"{family.name}_psi"
-    if isinstance(plan, Problem) or plan.variables:
-        reason = "" if isinstance(plan, Problem) else "its gradient would be a second derivative"
-        with shown(problem, inputs, backend, name, reason):
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs.tensors()):
+        with shown(problem, inputs, backend, name, "its gradient would be a second derivative"):
             return reference.psi(problem, inputs)
+    if compiled.is_wanted(backend):
+        return compiled.call("psi", family, inputs, (), compiled.result_of(problem, inputs))[0]
     with shown(plan, inputs, backend, name):
+        if isinstance(plan, Problem):
+            return reference.psi(problem, inputs)
         # Autocast widens the result.
         inputs = replace(inputs, target=inputs.target.to(problem.result_dtype))
         plan = Plan(problem, inputs, plan.engine, {"target": inputs.target})
         upstream = inputs.target.new_ones(()).expand(problem.shape)
         return plan.backward(plan.operands(inputs), upstream, (), None)["target"]
+
+
+@compiled.operation("psi")
+def _psi_in_graph(family: Family, inputs: Inputs, hint: Hint, apply: Apply) -> Tensor:
+    return psi(family, inputs, "triton")

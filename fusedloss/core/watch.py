@@ -1,7 +1,7 @@
 """Showing which path each call took: in `explain` and in torch's profiler."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -70,13 +70,17 @@ def event(name: str) -> torch.profiler.record_function | nullcontext[None]:
 
 
 @contextmanager
-def showing(call: Call) -> Iterator[None]:
-    """Show a call, and hide those that it makes on its way."""
-    for calls in list(_blocks.values()):
-        calls.append(call)
+def unlisted(name: str) -> Iterator[None]:
+    """Show a call in the profiler alone, and hide those that it makes on its way."""
     token = _is_inside_a_call.set(True)
     try:
-        with event(call.loss):
+        with event(name):
             yield
     finally:
         _is_inside_a_call.reset(token)
+
+
+def showing(call: Call) -> AbstractContextManager[None]:
+    for calls in list(_blocks.values()):
+        calls.append(call)
+    return unlisted(call.loss)

@@ -1,9 +1,11 @@
 """What a family of losses consists of: its formulas, its parameters, and perhaps an operator of torch's."""
 
 import ctypes
+import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import NamedTuple
 
@@ -19,6 +21,8 @@ Curve = tuple[Callable[[], Tensor], ...]
 
 # Outside this range of its parameter an operator's intermediate results can overflow or underflow.
 _LEAST, _MOST = 1e-3, 1e6
+_serial_numbers = itertools.count()
+_families: "weakref.WeakValueDictionary[str, Family]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +76,16 @@ class Family:
     finite_at_zero: bool = True
     # The operators in a user's formula that only the reference can run.
     unsupported: tuple[str, ...] = ()
+    # Stands for this very object in a compiled graph, which can hold only literals.
+    key: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", f"{self.name}#{next(_serial_numbers)}")
+        _families[self.key] = self
+
+    @staticmethod
+    def with_key(key: str) -> "Family":
+        return _families[key]
 
     @property
     def name(self) -> str:

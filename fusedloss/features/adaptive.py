@@ -10,9 +10,10 @@ from torch.autograd.function import FunctionCtx
 from .. import dispatch
 from ..core import probes, tables
 from ..core.arithmetic import widest
+from ..core.hints import Hint
 from ..core.types import Value
 from ..families import BARRON, Parameter
-from ..fused import autograd
+from ..fused import autograd, compiled, operators
 from ..reference import sharded
 
 # The largest float32 that is at most 2 - 1e-6. At 2 itself ∂ρ/∂α is infinite.
@@ -133,11 +134,26 @@ class _KernelTransform(torch.autograd.Function):
 _apply_kernel = probes.eager_apply(_KernelTransform)
 
 
+@operators.operation("adaptive")
+def _transform_in_graph(
+    values: tuple[Tensor, Tensor, *tuple[float, ...]], hint: Hint, apply: operators.Apply, dtype: str
+) -> Tensor:
+    latent_alpha, latent_scale, *limits = values
+    dispatch.uses_kernels("triton", latent_alpha.device)
+    return apply(_KernelTransform, latent_alpha, latent_scale, Limits(*limits), getattr(torch, dtype))
+
+
 def transform(
     latent_alpha: Tensor, latent_scale: Tensor, limits: Limits, dtype: torch.dtype, backend: str
 ) -> Transformed:
     """The parameters of the family `BARRON_LIKELIHOOD`, in `dtype`."""
+    latent_alpha, latent_scale = sharded.whole(latent_alpha), sharded.whole(latent_scale)
+    if compiled.is_wanted(backend):
+        latents = latent_alpha.contiguous(), latent_scale.contiguous()
+        results = [operators.Result(latent_alpha.shape, dtype)] * 3
+        *pair, offset = operators.call("adaptive", (*latents, *limits), (operators.name_of(dtype),), results)
+        return *[x if latent.requires_grad else x.detach() for x, latent in zip(pair, latents, strict=True)], offset
     plain = probes.is_eager() and probes.is_plain(latent_alpha) and probes.is_plain(latent_scale)
     if plain and not latent_alpha.is_meta and dispatch.uses_kernels(backend, latent_alpha.device):
         return cast(Transformed, _apply_kernel(latent_alpha.contiguous(), latent_scale.contiguous(), limits, dtype))
-    return _torch_transform(sharded.whole(latent_alpha), sharded.whole(latent_scale), limits, dtype)
+    return _torch_transform(latent_alpha, latent_scale, limits, dtype)

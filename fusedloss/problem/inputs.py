@@ -41,6 +41,10 @@ class Inputs:
     def values(self) -> tuple[Normalize | None, ...]:
         return self.y_pred, self.target, self.mask, self.weights, self.normalize, *self.parameters
 
+    def settings(self) -> tuple[str, bool]:
+        """The fields after the values, in their order."""
+        return self.residual_name, self.is_pooled
+
     def tensors(self) -> list[Tensor]:
         return [x for x in self.values() if isinstance(x, Tensor)]
 
