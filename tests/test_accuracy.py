@@ -142,6 +142,7 @@ def test_infinite_and_nan_residuals(family, parameters, dtype, backend):
                 assert value == pytest.approx(expected, rel=1e-6 if dtype == torch.float64 else 1e-4, abs=1e-30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("magnitude", [1e-30, 0.1, 1e36])
 def test_long_sums_stay_accurate_and_in_range(magnitude, backend):
     target = torch.full((3, 200_003), magnitude)
@@ -169,6 +170,7 @@ def test_the_torch_operators_that_the_cpu_engine_borrows(family, parameters, dty
     torch.testing.assert_close((rho[:64], psi[:64]), (curves.rho(edges), curves.psi(edges)), equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weighted", [False, True])
 def test_sums_over_axes_that_are_not_neighbours(weighted, backend):
     y_pred, target = torch.zeros(1, 2, 1, requires_grad=True), torch.full((20_000, 2, 3), 0.1)

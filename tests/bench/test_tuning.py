@@ -50,6 +50,7 @@ def test_a_win_must_be_beyond_the_noise():
     assert sweep.beats({"new": Timing(93, 95, 96), "old": Timing(98, 100, 102)}, "new", "old")
 
 
+@pytest.mark.slow
 def test_a_candidate_that_spills_is_rejected():
     script = """
 from bench.gpu.sweep import *

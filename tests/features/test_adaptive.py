@@ -77,6 +77,7 @@ def test_second_derivatives(backend):
     assert torch.autograd.gradgradcheck(function, inputs)
 
 
+@pytest.mark.slow
 def test_it_learns_gaussian_and_cauchy_side_by_side(engine):
     # Evenly spaced quantiles stand for a sample with no sampling noise.
     levels = (torch.arange(2000, dtype=torch.float64) + 0.5) / 2000

@@ -15,6 +15,8 @@ from fusedloss.kernels import device
 from ..calls import COVER, LOSSES, make_call
 from ..families import module
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def compiler():

@@ -40,6 +40,7 @@ def test_varying_upstream_moves_20_bytes():
     assert steps[1:] == pytest.approx([20] * 3, abs=SCALARS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize("upstreams", [(1.0, 1.0, 0.1), (0.1, 1.0, 1.0), (1.0, 0.5), (2.0, 2.0, 2.0, 3.0, 3.0)])
 def test_calls_that_share_a_hint_settle_at_20_bytes(upstreams, together):

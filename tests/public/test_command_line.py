@@ -34,6 +34,7 @@ def faulty_cpu_engine(monkeypatch):
     monkeypatch.setattr(cpu.Sweep, "_compute", spoiled)
 
 
+@pytest.mark.slow
 def test_verify_covers_every_dtype_and_backend():
     result = python("-m", "fusedloss", "verify", "--json", "-k", "tukey", "--jobs", "2")
     report = json.loads(result.stdout)
@@ -42,6 +43,7 @@ def test_verify_covers_every_dtype_and_backend():
     assert torch.cuda.is_available() or "interpreter" in report["note"]
 
 
+@pytest.mark.slow
 def test_verify_runs_in_a_download_of_the_repository(tmp_path):
     def links(folder, names):
         """What a zip file loses."""

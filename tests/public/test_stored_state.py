@@ -270,5 +270,6 @@ def check_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_fully_shard_and_distributed_checkpoints(tmp_path):
     torch.multiprocessing.spawn(check_rank, (tmp_path,), nprocs=2)
