@@ -11,6 +11,7 @@ from .core.watch import explain as explain
 from .losses import AdaptiveRobustLoss as AdaptiveRobustLoss
 from .losses import CustomLoss as CustomLoss
 from .losses import CVaRLoss as CVaRLoss
+from .losses import LinearLoss as LinearLoss
 from .losses.families import *  # noqa: F403
 
 __version__ = "0.1.0"

@@ -1,6 +1,6 @@
 """The losses as functions of the residual r = target - y_pred.
 
-The functions whose names end in `_loss` take these arguments:
+The functions of the families take these arguments:
 
 y_pred, target
     Tensors of one rank. Axes of size 1 broadcast on either side.
@@ -33,6 +33,7 @@ from .core import checks
 from .core.types import Dim, Group, Normalize, Value
 from .features import calls
 from .features.request import Request, checked_trim, ranked_axes
+from .losses import linear
 from .problem.inputs import Inputs
 
 
@@ -411,6 +412,28 @@ def robust_scale(
     """
     request = Request(selection.Median(), None, ranked_axes(dim, group))
     return calls.ranked(families.L1, Inputs(y_pred, target, mask).map(Tensor.detach), request, group, backend)
+
+
+def linear_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    loss: linear.HeadLoss,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    *,
+    normalize: Normalize | None = None,
+) -> Tensor:
+    """`loss(F.linear(hidden, weight, bias), target, mask, weights)`, without ever holding a wide prediction whole.
+
+    `loss` is a family's module, a `CustomLoss` or an `AdaptiveRobustLoss`, with a full sum or mean. Its options count,
+    and `normalize` replaces its own for this call. `LinearLoss` is the same as a module.
+
+    >>> linear_loss(torch.ones(4, 2), torch.ones(3, 2), None, torch.zeros(4, 3), fusedloss.WeightedMSELoss())
+    tensor(4.)
+    """
+    return linear.call(hidden, weight, bias, target, loss, mask, weights, normalize)
 
 
 if not TYPE_CHECKING:

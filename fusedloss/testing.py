@@ -11,7 +11,8 @@ from torch.autograd import forward_ad
 
 from . import functional
 from .core import checks
-from .losses import CVaRLoss
+from .losses import CVaRLoss, LinearLoss
+from .losses.linear_checks import HeadAsLoss
 from .problem.inputs import Widened
 
 __all__ = ["Deviation", "assert_matches_reference", "deviations"]
@@ -46,6 +47,14 @@ class Deviation(NamedTuple):
             f"{self.name}{where} is {self.actual!r} where the reference has {self.expected!r}: "
             f"an error of {self.error:.2g}, with {self.tolerance:.2g} allowed"
         )
+
+
+class _Comparison(NamedTuple):
+    actual: Tensor
+    expected: Tensor
+    # What each element's error is relative to.
+    size: Tensor
+    tolerance: float
 
 
 def assert_matches_reference(
@@ -85,6 +94,7 @@ def deviations(
     `loss` is any module or function of this package that takes `y_pred` and `target`, or a callable built from any
     of them, such as `lambda y_pred, target: cvar(y_pred - target, 0.1)`. The gradients, under `upstream`,
     are those of `y_pred`, of each other argument that requires one, and of a module's parameters. No `.grad` changes.
+    For a `LinearLoss`, pass its `hidden` as `y_pred`.
 
     An error is relative to the reference's size plus its sensitivity to the residuals, so that a result near a zero
     crossing raises no false alarm. `tolerance` replaces the default for the result's dtype.
@@ -94,10 +104,44 @@ def deviations(
     """
     checks.tensor("y_pred", y_pred, floating=True)
     checks.tensor("target", target)
-    if getattr(loss, "group", None) is not None or kwargs.get("group") is not None:
+    owner = loss.loss if isinstance(loss, LinearLoss) else loss
+    if getattr(owner, "group", None) is not None or kwargs.get("group") is not None:
         raise ValueError("the check runs on one process, got a loss with a group; check it with group=None")
     y_pred, target = _ordinary(y_pred), _ordinary(target)
     args, kwargs = tuple(map(_ordinary, args)), {name: _ordinary(x) for name, x in kwargs.items()}
+    compare = _compare_head if isinstance(loss, LinearLoss) else _compare
+    return [
+        _worst(name, actual, expected, size, allowed if tolerance is None else tolerance)
+        for name, (actual, expected, size, allowed) in compare(loss, y_pred, target, args, kwargs, upstream).items()
+    ]
+
+
+def _compare_head(
+    head: Callable[..., Tensor],
+    hidden: Tensor,
+    target: Tensor,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    upstream: Tensor | float,
+) -> dict[str, _Comparison]:
+    loss = HeadAsLoss(cast(LinearLoss, head), hidden, target)
+    y_pred, gradients = loss.run(upstream, target, *args, **kwargs)
+    found = _compare(loss, y_pred, target, args, kwargs, upstream)
+    _, slope, sizes, allowed = found.pop("gradient of y_pred")
+    for name, expected, size in loss.carried_back(slope, sizes):
+        if name in gradients:
+            found[f"gradient of {name}"] = _Comparison(gradients[name], expected, size, allowed)
+    return found
+
+
+def _compare(
+    loss: Callable[..., Tensor],
+    y_pred: Tensor,
+    target: Tensor,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    upstream: Tensor | float,
+) -> dict[str, _Comparison]:
     declared = list(inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters)[2:]
     names = declared if len(declared) >= len(args) else [f"argument {3 + i}" for i in range(len(args))]
     given = {"y_pred": y_pred, "target": target, **dict(zip(names, args, strict=False)), **kwargs}
@@ -138,7 +182,7 @@ def deviations(
     elements = torch.broadcast_shapes(y_pred.shape, target.shape).numel()
     least = _HALF_INPUT_TOLERANCE if y_pred.element_size() == 2 else TOLERANCES[arithmetic]
     undecided = _undecided(loss, y_pred, target, args, kwargs, least) if isinstance(loss, CVaRLoss) else None
-    found = []
+    found = {}
     for name, actual in results.items():
         expected = exact[name].double()
         size = expected.abs() + _finite((nudged[name] - expected).abs() / _NUDGE)
@@ -153,8 +197,7 @@ def deviations(
             spread = actual.shape + (1,) * (exempt.dim() - actual.dim())
             exempt = exempt.expand(torch.broadcast_shapes(exempt.shape, spread)).sum_to_size(spread) > 0
             expected = torch.where(exempt.reshape(actual.shape), actual, expected)
-        allowed = max(TOLERANCES[actual.dtype], least) if tolerance is None else tolerance
-        found.append(_worst(name, actual, expected, size, allowed))
+        found[name] = _Comparison(actual, expected, size, max(TOLERANCES[actual.dtype], least))
     return found
 
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from . import functional, nn, parallel, selection, special
 from .catalog import FAMILIES
 from .core.checks import FLOATS
-from .losses import AdaptiveRobustLoss, CVaRLoss
+from .features.head import chunks
+from .losses import AdaptiveRobustLoss, CVaRLoss, LinearLoss
 from .losses.base import ReducedLoss
 from .testing import Deviation, deviations
 
@@ -99,6 +100,15 @@ def _check_drop_ins(data: Data, backend: str) -> Iterator[Deviation]:
         yield from deviations(lambda r, _, f=function: f(1.5, r), data.y_pred, torch.zeros_like(target))
 
 
+def _check_head(data: Data, backend: str) -> Iterator[Deviation]:
+    """With the columns of the data as its rows, a head of 131 by 28 is cut along both axes."""
+    y_pred, target, mask = (x.T.repeat(1, 4) for x in data[:3])
+    head = LinearLoss(2, 4 * ROWS, AdaptiveRobustLoss(backend=backend), device=y_pred.device, dtype=y_pred.dtype)
+    head.load_state_dict({"weight": y_pred[:2].T, "bias": y_pred[2]}, strict=False)
+    with chunks.trying(27**2):
+        yield from deviations(head, y_pred[:, 2:4], target, mask, data.weights.repeat(4)[None], upstream=1024.0)
+
+
 CHECKS: dict[str, Callable[[Data, str], Iterator[Deviation]]] = {
     **{name: partial(_check_family, name) for name in FAMILIES},
     "adaptive": partial(_check_module, AdaptiveRobustLoss),
@@ -106,6 +116,7 @@ CHECKS: dict[str, Callable[[Data, str], Iterator[Deviation]]] = {
     "cvar": _check_cvar,
     "cvar_of_samples": partial(_check_module, partial(CVaRLoss, 0.4, "huber")),
     "cvar_of_elements": partial(_check_module, partial(CVaRLoss, 0.05, "cauchy", over="element")),
+    "linear_head": _check_head,
     "drop_ins": _check_drop_ins,
 }
 

@@ -104,3 +104,22 @@ def test_never_compiled():
     for _ in range(2):
         assert torch.compile(lambda x: inner(x) + torch.compiler.is_compiling(), backend="eager")(X).tolist() == [2, 2]
         torch.compiler.reset()
+
+
+def test_has_forward_hooks():
+    module = torch.nn.Identity()
+    for register in (module.register_forward_pre_hook, module.register_forward_hook):
+        assert not probes.has_forward_hooks(module)
+        with register(lambda *_: None):
+            assert probes.has_forward_hooks(module)
+
+
+def test_uncached_hides_operators_only_from_a_mode_beside_saved_tensor_hooks():
+    def counted():
+        with FlopCounterMode(display=False) as counter, probes.uncached():
+            X[:, None] @ X[None]
+        return counter.get_total_flops()
+
+    assert counted() > 0
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        assert counted() == 0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad, profiler
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -83,6 +83,15 @@ def has_saved_tensor_hooks() -> bool:
 def may_cache_operations() -> bool:
     """Whether selective checkpointing may be keeping operators' results, which must then not be written to."""
     return torch._C._len_torch_dispatch_stack() > 0 and has_saved_tensor_hooks()
+
+
+def uncached() -> AbstractContextManager[object]:
+    """A context whose operators selective checkpointing does not see, so that it keeps none of their results."""
+    return _disable_current_modes() if may_cache_operations() else nullcontext()
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
 def saved_exactly() -> AbstractContextManager[None]:

@@ -22,7 +22,7 @@ class _Context(FunctionCtx):
     ranks: int
 
 
-class _Joined(torch.autograd.Function):
+class Joined(torch.autograd.Function):
     """The group's result in place of this rank's share of it.
 
     All ranks hold the same upstream gradient, so backward exchanges nothing. It multiplies by the number of ranks,
@@ -46,10 +46,10 @@ def _refuse_transforms() -> None:
         raise ValueError("group works in eager mode only, got a call under torch.func or forward AD; use group=None")
 
 
-def _sum_across(group: dist.ProcessGroup, share: Tensor) -> Tensor:
+def sum_across(group: dist.ProcessGroup, share: Tensor) -> Tensor:
     joined = share.detach().clone()
     dist.all_reduce(joined, group=group)
-    return _Joined.apply(share, joined, dist.get_world_size(group)) if share.requires_grad else joined
+    return Joined.apply(share, joined, dist.get_world_size(group)) if share.requires_grad else joined
 
 
 @probes.never_compiled
@@ -64,7 +64,7 @@ def loss(
 ) -> Tensor:
     """The global sum or mean. `solve` may stand in for this rank's plain loss, and is called once."""
     _refuse_transforms()
-    pool = partial(_sum_across, group)
+    pool = partial(sum_across, group)
     if sharded.among(inputs.tensors()):
         return dtensors.loss(family, inputs, reduction, None, backend, hint, pool)
     problem = dispatch.check(family, inputs, reduction, None, backend)
@@ -78,7 +78,7 @@ def ranked(family: Family, inputs: Inputs, request: Request, group: dist.Process
     """What is kept of all ranks' items."""
     _refuse_transforms()
     if request.joins_rows:
-        pool = partial(_sum_across, group)
+        pool = partial(sum_across, group)
         if sharded.among(inputs.tensors()):
             return dtensors.ranked(family, inputs, request, backend, further=pool)
         return tails.solve(family, inputs, request, backend, pool=pool)
@@ -86,4 +86,4 @@ def ranked(family: Family, inputs: Inputs, request: Request, group: dist.Process
         value = dtensors.ranked(family, inputs, request, backend, group)
     else:
         value = tails.solve(family, inputs, request, backend, [group])
-    return _Joined.apply(value, value.detach(), dist.get_world_size(group))
+    return Joined.apply(value, value.detach(), dist.get_world_size(group))

@@ -1,0 +1,55 @@
+"""A head under `torch.compile`. Traced formulas would hold the whole prediction, so the walk stays an operator."""
+
+import torch
+from torch import Tensor
+
+from ...core import probes, watch
+from ...core.hints import Hint
+from ...families import Family
+from ...fused import operators
+from ...problem.describe import describe
+from ...problem.inputs import Inputs
+from . import autograd
+from .call import Call
+from .layer import Layer
+
+
+def is_possible(call: Call) -> bool:
+    """Whether the call is being compiled, and an engine will be there to run it."""
+    if not torch.compiler.is_compiling() or probes.is_recorded() or probes.is_transformed():
+        return False
+    tensors = call.layer.tensors() + call.inputs.tensors()
+    return (
+        call.backend != "torch"
+        and not call.family.unsupported
+        and call.layer.hidden.device.type in ("cpu", "cuda")
+        and call.inputs.target.numel() > 0
+        and all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
+    )
+
+
+def loss(call: Call) -> Tensor:
+    hidden, weight, bias, dtype = call.layer
+    values = hidden, weight, bias, *call.inputs.values()[1:]
+    options = call.family.key, str(dtype), call.inputs.settings(), call.reduction, call.backend, call.divides_by_weights
+    result = operators.Result((), describe(call.family, call.inputs, call.reduction, None, call.backend).result_dtype)
+    return operators.call("head", values, options, [result])[0]
+
+
+@operators.operation("head")
+def _run(
+    values: list,
+    hint: Hint,
+    apply: operators.Apply,
+    key: str,
+    dtype: str,
+    settings: tuple,
+    reduction: str,
+    backend: str,
+    divides_by_weights: bool,
+) -> Tensor:
+    hidden, weight, bias, target, mask, weights, normalize, *parameters = values
+    family, layer = Family.with_key(key), Layer(hidden, weight, bias, getattr(torch, dtype.removeprefix("torch.")))
+    inputs = Inputs(layer.blank(), target, mask, weights, normalize, tuple(parameters), *settings)
+    with watch.event(f"linear_{family.name}"):
+        return autograd.loss(Call(family, layer, inputs, reduction, backend, divides_by_weights), apply)

@@ -1,0 +1,94 @@
+"""The way into a head: whether it runs in chunks, and its denominator, which those need first."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ... import dispatch
+from ...core import checks, probes
+from ...core.arithmetic import divide
+from ...core.hints import Hint
+from ...core.types import Group
+from ...fused.plans import Plan
+from ...problem.describe import Problem
+from ...problem.inputs import Inputs
+from .. import calls, distributed, pooled, subclasses
+from . import autograd, chunks, compiled, walk
+from .call import Call
+
+
+def loss(call: Call, group: Group, hint: Hint | None) -> Tensor:
+    """The loss of the layer's prediction. `hint` serves if that is made whole."""
+    checks.options(call.reduction, None, call.inputs.normalize, group, call.backend)
+    return _loss(call, None, hint) if group is None else _loss_outside_graphs(call, group, hint)
+
+
+@probes.never_compiled
+def _loss_outside_graphs(call: Call, group: ProcessGroup, hint: Hint | None) -> Tensor:
+    return _loss(call, group, hint)
+
+
+def _loss(call: Call, group: Group, hint: Hint | None) -> Tensor:
+    family, layer, inputs, reduction, backend = call.family, call.layer, call.inputs, call.reduction, call.backend
+    # The prediction would have had the class of `hidden`, so that takes its place for the unwrapping.
+    outer = replace(inputs, y_pred=layer.hidden)
+    if subclasses.among(outer, backend):
+
+        def unwrapped(plain: Inputs) -> Tensor:
+            inner = replace(call, inputs=replace(plain, y_pred=inputs.y_pred))
+            return _loss(inner.having({"hidden": plain.y_pred}), group, hint)
+
+        return subclasses.unwrapped(unwrapped, outer)
+
+    problem = dispatch.check(family, inputs, reduction, None, backend)
+    if layer.hidden.numel() > 0 and chunks.save_memory(layer):
+        if compiled.is_possible(call):
+            return _alone(call, problem)
+        if probes.is_eager() and all(map(probes.is_plain, layer.tensors() + inputs.tensors())):
+            # Selective checkpointing would keep each chunk's product, and with them the whole prediction.
+            with probes.uncached():
+                if isinstance(plan := call.route(), Plan):
+                    with dispatch.shown(plan, inputs, backend, f"linear_{family.name}"):
+                        return _alone(call, problem) if group is None else _across(call, problem, group)
+    return calls.loss(family, replace(inputs, y_pred=layer.predict()), reduction, None, group, backend, hint)
+
+
+def _solve(call: Call, inputs: Inputs) -> Tensor:
+    """The call's loss on this process, with `inputs` that give a mean its denominator."""
+    run, given = compiled.loss if torch.compiler.is_compiling() else autograd.loss, inputs.normalize
+    if not isinstance(given, Tensor):
+        return run(replace(call, inputs=inputs))
+    result = run(replace(call, inputs=replace(inputs, normalize=given.detach().clone())))
+    if not given.requires_grad:
+        return result
+    # The walk takes the denominator as fixed. A factor of exactly 1 carries its gradient.
+    return result * divide(given.detach().to(result.dtype), given.to(result.dtype))
+
+
+def _alone(call: Call, problem: Problem) -> Tensor:
+    inputs = call.inputs
+    if problem.normalize == "numel":
+        inputs = replace(inputs, normalize=problem.slice_size)
+    elif problem.normalize in ("weights", "valid"):
+        inputs = pooled.with_denominator(problem, inputs, None, call.backend, lambda count: count)
+    return _solve(replace(call, divides_by_weights=problem.normalize == "weights"), inputs).to(problem.dtype)
+
+
+def _across(call: Call, problem: Problem, group: ProcessGroup) -> Tensor:
+    """The exchanges are those of a plain loss, so some ranks may run in chunks while others do not."""
+
+    def joined(inputs: Inputs) -> Tensor:
+        return distributed.loss(call.family, inputs, call.reduction, group, call.backend, None, partial(_solve, call))
+
+    if problem.normalize != "weights" or "weights" not in call.wanted():
+        return joined(call.inputs)
+    # The weights' gradient subtracts the mean over all ranks, so its walk has to wait for that.
+    inputs = pooled.with_denominator(problem, call.inputs, None, call.backend, partial(distributed.sum_across, group))
+    assert inputs.weights is not None
+    mean = joined(replace(inputs, weights=inputs.weights.detach()))
+    gradient = walk.of_weights(replace(call, inputs=inputs), mean.detach())
+    # This term is 0, and has that gradient.
+    return mean + distributed.Joined.apply((inputs.weights * gradient).sum(), torch.zeros_like(mean), group.size())
