@@ -1,8 +1,12 @@
 """The GPU's report says which backend its times favour under torch.compile, and no more than they show."""
 
-import pytest
+from functools import partial
 
-from bench.suite import catalog, report
+import pytest
+import torch
+
+from bench.analysis import offline
+from bench.suite import catalog, measure, report
 from bench.suite.timing import Timing
 from bench.suite.topics import compile_default
 
@@ -25,3 +29,15 @@ def test_the_verdict_follows_the_times(kernels, spread, verdict):
     for result, seconds in zip(results, kernels, strict=True):
         result.timings["kernels"] = Timing(seconds - spread, seconds, seconds + spread)
     assert verdict in report.markdown(report.Run("gpu", {"hardware": "Abacus", "versions": "1"}, results, {}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.loss)
+def test_all_agree_and_only_one_launches_the_kernels(case, device, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    contest = catalog.build(case._replace(elements=2**12), device)
+    found = {name: measure.outputs(loss, contest) for name, loss in contest.contenders.items()}
+    assert set(found) == {"ours", "kernels", "compiled"}
+    for name, loss in contest.contenders.items():
+        measure.require_equal(name, found[name], found["ours"], measure.TOLERANCES[4])
+        assert bool(offline.launches_of(partial(loss, *contest.inputs))) == (name == "kernels")
