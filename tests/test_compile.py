@@ -57,6 +57,7 @@ def test_every_family_compiles_to_one_graph(family, kind):
     assert_compiles_once(loss, "aot_eager", schedule)
 
 
+@pytest.mark.slow
 def test_a_dynamic_graph_may_use_each_formula_twice():
     """torch makes a symbol of a float that is read from a global, and cannot share it between autograd functions."""
     losses = [fusedloss.AdaptiveRobustLoss(), *(module(family) for family in FAMILIES)]
@@ -83,6 +84,7 @@ class Everything(torch.nn.Module):
         return torch.stack(terms)
 
 
+@pytest.mark.slow
 def test_inductor_with_dynamic_shapes():
     assert_compiles_once(Everything(), "inductor")
 
@@ -107,6 +109,7 @@ def assert_inductor_keeps(tails):
         torch.testing.assert_close(found, expected, rtol=0.03, atol=0)
 
 
+@pytest.mark.slow
 def test_inductor_differentiates_the_tail_that_it_ranked(device):
     exported = torch.export.export(Tail(), (torch.ones(64, 1, dtype=torch.bfloat16),))
     assert ("fusedloss" in str(exported.graph)) == (device.type == "cuda")
@@ -121,6 +124,7 @@ def test_inductor_differentiates_the_tail_that_it_ranked(device):
     assert_inductor_keeps(tails)
 
 
+@pytest.mark.slow
 def test_a_memory_budget_changes_no_ranking():
     with torch._functorch.config.patch(activation_memory_budget=0.3):
         assert_inductor_keeps([Tail()])
@@ -132,6 +136,7 @@ def test_a_compiled_tail_under_vmap():
     torch.testing.assert_close(torch.compile(tails, backend="aot_eager", fullgraph=True)(*inputs), tails(*inputs))
 
 
+@pytest.mark.slow
 def test_a_compiled_mean_does_not_depend_on_the_scale_of_its_weights():
     compiled = torch.compile(functional.mse_loss, fullgraph=True)
     for dtype, r, w in SCALES:
@@ -159,6 +164,7 @@ def test_compiled_cvar_uses_our_selection():
     assert "fusedloss.select" in str(counter.graphs[0].graph)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_keeps_values_and_gradients(strict):
     loss, size = Everything(), torch.export.Dim("size", min=2)

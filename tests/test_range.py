@@ -125,6 +125,7 @@ def test_a_level_of_0_or_1_leaves_one_side_free(family, level, kind, backend):
     torch.testing.assert_close(torch.stack([curves.rho(r), curves.psi(r)]), expected, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_bounds_hold_under_inductor(dtype):
     """One graph holds every formula. Inductor has its own elementary functions, and rearranges divisions."""

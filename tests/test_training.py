@@ -151,12 +151,14 @@ def changing_steps(backend, steps, seed):
         losses[step % 2](y_pred, torch.zeros(shape, device="cpu"), mask).sum().backward()
 
 
+@pytest.mark.slow
 def test_changing_shapes_compile_a_bounded_number_of_kernels():
     launches = offline.launches_of(lambda: changing_steps("triton", 10_000, 0))
     assert len(set(launches)) <= 80
     assert set(launches[: len(launches) // 2]) == set(launches)
 
 
+@pytest.mark.slow
 def test_changing_shapes_leave_memory_flat():
     changing_steps("auto", 300, 0)
     dispatch.forget()
