@@ -42,6 +42,10 @@ def forget() -> None:
     shelf.forget()
 
 
+def _shared_hint(family: Family) -> Hint:
+    return _shared_hints.get(family) or _shared_hints.setdefault(family, Hint())
+
+
 def uses_kernels(backend: str, device: torch.device) -> bool:
     """Whether eager calls on `device` run the Triton kernels. Raises if they must and cannot."""
     if backend == "torch" or (backend == "auto" and device.type != "cuda"):
@@ -134,6 +138,8 @@ def route(
             yields_items,
             inputs.residual_name,
             inputs.is_pooled,
+            inputs.holds_vectors,
+            inputs.wants_samples,
             torch.is_grad_enabled(),
             probes.may_cache_operations(),
             reduction == "none" and autocasts(inputs.target),
@@ -231,8 +237,7 @@ def loss(
             return loss(family, inputs, reduction, dim, backend, hint, apply)
     operands = plan.operands(inputs)
     if plan.variables:
-        hint = hint or _shared_hints.get(family) or _shared_hints.setdefault(family, Hint())
-        result = apply(plan, hint, operands, *map(operands.variable, plan.variables))
+        result = apply(plan, hint or _shared_hint(family), operands, *map(operands.variable, plan.variables))
     else:
         result = plan.forward(operands, None)[0]
     return _with_denominator_gradient(result, plan.problem, inputs) if plan.learns_denominator else result
@@ -251,6 +256,43 @@ def _loss_in_graph(family: Family, inputs: Inputs, hint: Hint, apply: Apply, red
     if isinstance(inputs.normalize, Tensor):
         inputs.normalize = inputs.normalize.detach()
     return loss(family, inputs, reduction, dim, "triton", hint, partial(apply, autograd.Loss))
+
+
+def loss_and_samples(
+    family: Family,
+    inputs: Inputs,
+    reduction: str,
+    backend: str,
+    hint: Hint | None = None,
+    apply: Callable[..., Tensor] = autograd.apply_loss,
+) -> tuple[Tensor, Tensor]:
+    """`loss` for a full sum or mean, and from the same pass each sample's unweighted mean, which is detached."""
+    inputs = replace(inputs, wants_samples=True)
+    plan = route(family, inputs, reduction, None, backend)
+    problem = plan if isinstance(plan, Problem) else plan.problem
+    if compiled.is_wanted(backend):
+        results = compiled.result_of(problem, inputs), Result(problem.shape[:1], problem.dtype)
+        result, samples = compiled.call("loss_and_samples", family, inputs, (reduction,), *results)
+        return _with_denominator_gradient(result, problem, inputs), samples.detach()
+    with shown(plan, inputs, backend):
+        if isinstance(plan, Problem):
+            return reference.loss(problem, inputs), reference.samples(problem, inputs)
+        operands = plan.operands(inputs)
+        if plan.variables:
+            result = apply(plan, hint or _shared_hint(family), operands, *map(operands.variable, plan.variables))
+        else:
+            result = plan.forward(operands, None)[0]
+    assert operands.samples is not None
+    return _with_denominator_gradient(result, problem, inputs), operands.samples
+
+
+@compiled.operation("loss_and_samples")
+def _samples_in_graph(
+    family: Family, inputs: Inputs, hint: Hint, apply: Apply, reduction: str
+) -> tuple[Tensor, Tensor]:
+    if isinstance(inputs.normalize, Tensor):
+        inputs.normalize = inputs.normalize.detach()
+    return loss_and_samples(family, inputs, reduction, "triton", hint, partial(apply, autograd.Loss))
 
 
 def psi(family: Family, inputs: Inputs, backend: str) -> Tensor:

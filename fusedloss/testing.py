@@ -160,19 +160,22 @@ def _compare(
             variables |= {name: x for name, x in loss.named_parameters() if x.requires_grad}
         positional, named = list(inputs.values())[: 2 + len(args)], {name: inputs[name] for name in kwargs}
         if reshape is None:
-            value = loss(*positional, **named)
+            returned = loss(*positional, **named)
         else:
             rounded = target.detach().to(arithmetic) - y_pred.detach().to(arithmetic)
             pair = _with_residual(variables["y_pred"], cast(Tensor, inputs["target"]), reshape(rounded.double()))
             positional[:2] = [x.as_subclass(Widened) for x in pair] if arithmetic == torch.float32 else pair
             # Forward AD sends every loss to the reference, whatever its backend and however it is wrapped.
             with forward_ad.dual_level():
-                value = loss(*positional, **named).as_subclass(Tensor)
+                returned = loss(*positional, **named)
+        parts = returned if isinstance(returned, tuple) else (returned,)
+        value, *samples = parts if reshape is None else [x.as_subclass(Tensor) for x in parts]
         vector = torch.as_tensor(upstream, device=value.device, dtype=results.get("value", value).dtype)
         gradients = torch.autograd.grad(
             value, list(variables.values()), vector.to(value.dtype).expand_as(value), materialize_grads=True
         )
-        return {"value": value.detach(), **{f"gradient of {n}": x for n, x in zip(variables, gradients, strict=True)}}
+        values = dict(zip(("value", "samples"), (value.detach(), *samples), strict=False))
+        return values | {f"gradient of {name}": x for name, x in zip(variables, gradients, strict=True)}
 
     results: dict[str, Tensor] = {}
     with torch.enable_grad():

@@ -13,7 +13,8 @@ from fusedloss.core.types import Operand, Shape
 from fusedloss.problem.inputs import extent_of
 from fusedloss.problem.jobs import Early, Job, Operands, Quantity, Results, strides_at
 
-from . import device, formulas, geometry, prediction, slots
+from . import components, device, formulas, geometry, prediction, slots
+from .components import Vectors
 from .geometry import Access, Tiling
 from .sums import SHORT_SUM, finish_kernel
 from .sweep import sweep_kernel
@@ -53,6 +54,9 @@ class Spec(NamedTuple):
     sliced_denominator: bool
     # The loss is divided by a count from the same sweep.
     counts: bool
+    counts_samples: bool
+    # None unless the residuals are norms.
+    vectors: Vectors | None
     # These are the job's.
     counts_weights: bool
     half: bool
@@ -93,6 +97,11 @@ class Sweep:
         order = job.memory_order(operands)
         itemsize = _itemsize(job, operands, order)
         config = config_for(job.family.name, itemsize, self.device)
+        vectors, of_vectors = None, ()
+        if job.components:
+            vectors, config, itemsize, strides, of_vectors = components.arrange(
+                job, operands, layouts, strides, itemsize, config
+            )
         sizes, strides = geometry.merge_axes(job.shape, order, strides)
         walked = tuple(not slices or strides[len(tensors) + slices[0]][axis] == 0 for axis in range(len(sizes)))
         regions = geometry.tile(sizes, strides, walked, itemsize, config)
@@ -113,7 +122,7 @@ class Sweep:
             double=job.dtype == torch.float64,
             double_weights=job.weights_dtype == torch.float64,
             inputs=inputs,
-            steady=tuple(access is not None and access.steady for access in inputs),
+            steady=tuple(x is not None and x.steady and not (vectors and vectors.layouts[x.position]) for x in inputs),
             domains=job.family.domains(job.dtype),
             outputs=tuple(
                 Store(
@@ -126,6 +135,8 @@ class Sweep:
             long_slices=math.prod(job.shape) > entries * SHORT_SUM.value > 0,
             sliced_denominator=isinstance(operands.denominator, Tensor) and operands.denominator.numel() > 1,
             counts=outputs[0].summed and "count" in self.quantities,
+            counts_samples="sample_counts" in self.quantities,
+            vectors=vectors,
             counts_weights=job.counts_weights,
             half=job.half,
             predicts=job.predicts,
@@ -133,7 +144,7 @@ class Sweep:
             two_sided=job.two_sided,
         )
         # A sweep that finds its own count is given a bound on that instead of a denominator.
-        self.unit = float(math.prod(job.shape) // max(entries, 1)) if spec.counts else job.denominator_unit
+        self.unit = float(math.prod(job.shape) // math.prod(outputs[0].extent)) if spec.counts else job.denominator_unit
         # These pick a launch's arguments from the operands' values, to which a 1 is appended for each missing number.
         self.is_tensor = [isinstance(x, Tensor) for x in values]
         numeric = slots.DENOMINATOR.value, *range(slots.PARAMETER.value, slots.LOSS.value)
@@ -141,8 +152,15 @@ class Sweep:
         self.warps, self.programs = config.warps, fixed_tiles * splits
         partial_entries = entries if splits > 1 else 0
         span = partial_entries * splits
-        encoded = geometry.encode(sizes, strides, regions, accesses)
-        self.static = (*encoded, splits, span, job.family.kernel_formula(formulas), spec)
+        encoded_strides, *encoded = geometry.encode(sizes, strides, regions, accesses)
+        self.static = (
+            (*encoded_strides, *of_vectors),
+            *encoded,
+            splits,
+            span,
+            job.family.kernel_formula(formulas),
+            spec,
+        )
 
         finishes = bool(partial_entries) or (bool(totals) and self.programs > 1)
         at_once = 4 if splits > 64 else 64

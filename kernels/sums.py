@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from .elementary import float_type, narrow
-from .slots import DENOMINATOR, LOSS, WEIGHTS
+from .slots import DENOMINATOR, LOSS, SAMPLES, WEIGHTS
 from .tiles import address, inside_box, unpack
 
 # Sums of at most this many float32 terms need no float64 to stay accurate.
@@ -55,6 +55,18 @@ def loss_term(weight: tl.tensor, rho: tl.tensor, unit: tl.tensor, SPEC: tl.const
         return rho * (1 / SHORT_SUM)
 
 
+@triton.constexpr_function
+def sample_unit(double: bool) -> float:
+    """What ρ is multiplied by in a sample's sum, to keep that in range. A float64 sum is never widened."""
+    return 2.0**-32 if double else 1 / SHORT_SUM.value
+
+
+@triton.jit
+def _quotient(total: tl.tensor, count: tl.tensor) -> tl.tensor:
+    # A float32 `/` is approximate on a GPU, and then equal means over different counts would differ.
+    return total / count if total.dtype == tl.float64 else tl.div_rn(total, count)
+
+
 @triton.jit
 def _mean(
     total: tl.tensor, count: tl.tensor, denominator: tl.tensor, divisor: tl.tensor, SPEC: tl.constexpr
@@ -66,8 +78,7 @@ def _mean(
             scaled = count * unit
     else:
         scaled = (denominator * divisor if count is None else count).to(total.dtype)
-    # A float32 `/` is approximate on a GPU, and then equal means over different counts would differ.
-    mean = total / scaled if total.dtype == tl.float64 else tl.div_rn(total, scaled)
+    mean = _quotient(total, scaled)
     if not SPEC.double_weights and SPEC.inputs[WEIGHTS] is None:
         mean *= SHORT_SUM
     return tl.where(scaled == 0, 0, mean)
@@ -94,6 +105,11 @@ def _store_results(
                 denominator = loaded.to(float_type(SPEC.double or SPEC.counts_weights)).to(tl.float64)
             # A job lists its count straight after its loss.
             result = _mean(result, sums[i + 1] if SPEC.counts else None, denominator, divisor, SPEC)
+        elif SPEC.outputs[GROUP[i]].quantity == SAMPLES:
+            if SPEC.counts_samples:
+                # Where the count is 0 so is the sum.
+                result = _quotient(result, tl.maximum(sums[i + 1], 1))
+            result *= 1 / sample_unit(SPEC.double)
         pointer = tensors[SPEC.outputs[GROUP[i]].access.position]
         tl.store(pointer + offsets, narrow(result, pointer), mask=mask)
 

@@ -7,10 +7,25 @@ A `view` is (tensors, strides, frame, corner): all that it takes to find one til
 import triton
 import triton.language as tl
 
-from . import prediction
+from . import prediction, vectors
 from .elementary import INF, both, float_type, narrow
-from .slots import COUNT, CUT, DENOMINATOR, ITEMS, LOSS, MASK, MEAN, PARAMETER, TARGET, UPSTREAM, WEIGHTS, Y_PRED
-from .sums import add_lanes, factorize, loss_term, store_sums
+from .slots import (
+    COUNT,
+    CUT,
+    DENOMINATOR,
+    ITEMS,
+    LOSS,
+    MASK,
+    MEAN,
+    PARAMETER,
+    SAMPLE_COUNTS,
+    SAMPLES,
+    TARGET,
+    UPSTREAM,
+    WEIGHTS,
+    Y_PRED,
+)
+from .sums import add_lanes, factorize, loss_term, sample_unit, store_sums
 from .tiles import address, advance, box_frame, corner_of, count_tiles, inside, locate, make_frame
 
 
@@ -80,6 +95,9 @@ def _read(held: tl.tuple, view: tl.tuple, TILING: tl.constexpr, SPEC: tl.constex
             values += (share,)
         elif slot == CUT or SPEC.inputs[slot] is None or SPEC.steady[slot]:
             values += (held[slot],)
+        elif slot <= TARGET and SPEC.vectors is not None:
+            # `vectors.measure` reads these.
+            values += (held[slot],)
         else:
             values += (_load(view, share != 0 if SPEC.sparse and slot <= WEIGHTS else always, slot, TILING, SPEC),)
     return values
@@ -100,7 +118,11 @@ def _evaluate(
     """Evaluate one tile: store its elementwise quantities, and add the others to `totals`."""
     DTYPE: tl.constexpr = float_type(SPEC.double)
     _, _, frame, corner = view
-    r = values[TARGET].to(DTYPE) - values[Y_PRED].to(DTYPE)
+    if SPEC.vectors is None:
+        r = values[TARGET].to(DTYPE) - values[Y_PRED].to(DTYPE)
+    else:
+        norm, direction = vectors.measure(view, TILING, SPEC)
+        r = norm
     unmasked = values[MASK] != 0
     weight = values[WEIGHTS].to(float_type(SPEC.double_weights))
     # A sum of weights may lie beyond float32's range.
@@ -135,6 +157,10 @@ def _evaluate(
             term = tl.where(unmasked, tl.where(kept, weight * curve[0], 0), -INF)
         elif SPEC.outputs[i].quantity == COUNT:
             term = tl.where(live, weight if SPEC.counts_weights else tl.full((), 1, DTYPE), 0)
+        elif SPEC.outputs[i].quantity == SAMPLES:
+            term = tl.where(both(unmasked, within), curve[0] * sample_unit(SPEC.double), 0)
+        elif SPEC.outputs[i].quantity == SAMPLE_COUNTS:
+            term = both(unmasked, within).to(DTYPE)
         elif SPEC.outputs[i].quantity == WEIGHTS:
             excess = curve[0] - values[MEAN].to(DTYPE)
             counted = kept | both(tl.abs(curve[0]) < INF, live)
@@ -149,7 +175,13 @@ def _evaluate(
             summed += (totals[i] + term,)
         else:
             summed += (totals[i],)
-            _store(view, term, both(writes, within), i, TILING, SPEC)
+            if SPEC.vectors is None or SPEC.outputs[i].quantity > TARGET:
+                _store(view, term, both(writes, within), i, TILING, SPEC)
+            elif i == SPEC.vectors.first_gradient:
+                # This stores both, if the job has both, so that long vectors are read only once more.
+                slope = term if SPEC.outputs[i].quantity == TARGET else -term
+                if writes:
+                    vectors.store_gradients(view, norm, direction, slope, kept, TILING, SPEC)
     return summed
 
 
@@ -160,6 +192,7 @@ def _store(
     ACCESS: tl.constexpr = SPEC.outputs[OUTPUT].access
     tensors, strides, frame, corner = view
     pointers = address(tensors[ACCESS.position], strides[ACCESS.position], frame, corner, ACCESS, TILING)
+    pointers, values = tl.broadcast(pointers, values)
     tl.store(pointers, narrow(values, pointers), mask=mask)
 
 

@@ -8,7 +8,7 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from ..core.arithmetic import as_tensor, divide
+from ..core.arithmetic import as_tensor, at_least, divide
 from ..core.cut import shares
 from ..core.hints import Hint, same
 from ..core.types import Operand, Shape
@@ -35,7 +35,7 @@ class Sweep:
         """A `careful` sweep divides each term of its loss before it adds them, and does both in float64."""
         self.job, self.terms = job, Terms(job, operands, careful)
         self.order = job.memory_order(operands)
-        self.is_one_block = self.can_count_inside(job.shape, job.dtype) and not job.sparse
+        self.is_one_block = self.can_count_inside((*job.shape, job.components or 1), job.dtype) and not job.sparse
         self.strides = {output.quantity: job.output_strides(output, operands) for output in job.outputs}
         self.summed = [output for output in job.outputs if output.summed]
         self.elementwise = [output for output in job.outputs if not output.summed]
@@ -53,7 +53,7 @@ class Sweep:
         self.checks_range = (weighted or job.dtype == torch.float64) and not careful
         terms = math.prod(job.shape) // math.prod(job.outputs[0].extent)
         self.least_sum = terms * torch.finfo(job.dtype).tiny if weighted else 0
-        if math.prod(job.shape) > blocks.BLOCK_BYTES // 32:
+        if math.prod(job.shape) * (job.components or 1) > blocks.BLOCK_BYTES // 32:
             blocks.keep_temporaries_mapped()
 
     def run(self, operands: Operands, hint: Hint | None = None) -> tuple[Results, float]:
@@ -77,7 +77,7 @@ class Sweep:
         for quantity, shape, extent, dtype, summed in outputs:
             if not summed:
                 results[quantity] = tensor = blocks.allocate(shape, self.strides[quantity], dtype)
-                views[quantity] = tensor if shape == extent else tensor.view(extent)
+                views[quantity] = tensor if shape == extent or self.job.holds_vectors(quantity) else tensor.view(extent)
         block = self._block(operands, self.unready, None) if self.unready or self.terms.screens else operands
         sums: _Sums = {}
         if self.is_one_block:
@@ -97,6 +97,8 @@ class Sweep:
                 results |= Sweep(job, again, careful=True).run(again)[0]
             elif denominator is not None:
                 sums["loss"] = self._mean(sums["loss"], denominator)
+        if "samples" in sums:
+            sums["samples"] = self._sample_means(sums["samples"], sums.get("sample_counts", 1.0))
         for output in self.summed:
             if output.quantity in sums:
                 results[output.quantity] = self._stored(output, sums[output.quantity])
@@ -113,8 +115,17 @@ class Sweep:
         if index is not None and o.cut is not None and o.cut.dim() > 1:
             block.cut = o.cut[blocks.narrowed(index, o.cut.shape[:-1])]
         for name in names:
-            setattr(block, name, self._part(getattr(o, name), index, not self.as_given.get(name), name in _VALUES))
+            if self.job.holds_vectors(name):
+                setattr(block, name, self._vectors(getattr(o, name), index))
+            else:
+                setattr(block, name, self._part(getattr(o, name), index, not self.as_given.get(name), name in _VALUES))
         return block
+
+    def _vectors(self, x: Tensor, index: blocks.Index | None) -> Tensor:
+        """`_part`, for a tensor with a last axis of components."""
+        if index is not None:
+            x = x[blocks.narrowed(index, x.shape[:-1])]
+        return x.to(self.job.dtype) if index is not None or self.is_one_block else x
 
     def _part(self, x: Operand, index: blocks.Index | None, converts: bool, reads: bool) -> Operand:
         """A tensor at the job's rank, or its part at `index`.
@@ -141,7 +152,7 @@ class Sweep:
         return value if is_valid else torch.tensor(value, dtype=self.job.dtype, device="cpu")
 
     def _walk(self, operands: Operands, outputs: Sequence[Output], predicted: float, views: Results) -> _Sums:
-        job, room = self.job, blocks.BLOCK_BYTES // self.job.dtype.itemsize
+        job, room = self.job, blocks.BLOCK_BYTES // (self.job.dtype.itemsize * (self.job.components or 1))
         summed, sums = [output for output in outputs if output.summed], _Sums()
         for quantity, _, extent, _, _ in summed:
             sums[quantity] = 0.0 if quantity in self.totals else torch.zeros(extent, dtype=torch.float64, device="cpu")
@@ -191,6 +202,10 @@ class Sweep:
         if isinstance(denominator, Tensor):
             return divide(as_tensor(denominator, sums), denominator)
         return sums / denominator if denominator else torch.zeros_like(sums) if isinstance(sums, Tensor) else 0.0
+
+    def _sample_means(self, sums: Operand, counts: Operand) -> Operand:
+        """Where the count is 0 so is the sum."""
+        return sums / at_least(counts, 1.0) / self.terms.sample_unit
 
     def _stored(self, output: Output, sums: Operand) -> Tensor:
         """A sum with its output's shape and dtype."""

@@ -12,7 +12,8 @@ from ..core.cut import Cut, read_cut, shares
 from ..core.types import Operand, Shape
 from ..families import IDENTITY, ONE
 from ..families.family import Curve, Family
-from ..problem.jobs import Job, Operands, Output, Results
+from ..problem.jobs import NOT_GRADIENTS, Job, Operands, Output, Results
+from . import vectors
 from .arithmetic import BITS, IN_BLOCK
 
 _NO_REDUCTION = 0
@@ -32,7 +33,11 @@ def _curve(family: Family, r: Tensor, parameters: Sequence[Operand], kept: Tenso
         return family.formula(r, *parameters, IN_BLOCK)
     if family.finite_at_zero:
         return family.formula(_gate(r, kept), *parameters, IN_BLOCK)
-    return tuple(partial(lambda part: _gate(part(), kept), part) for part in family.formula(r, *parameters, IN_BLOCK))
+    return _gated(family.formula(r, *parameters, IN_BLOCK), kept)
+
+
+def _gated(curve: Curve, kept: Tensor) -> Curve:
+    return tuple(partial(lambda part: _gate(part(), kept), part) for part in curve)
 
 
 def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -56,12 +61,17 @@ class Terms:
         self.job, self.careful, self.bits = job, careful, BITS[job.dtype]
         quantities = {output.quantity for output in job.outputs}
         self.counts, self.of_weights = "count" in quantities, "weights" in quantities
-        self.differentiates = bool(quantities - {*_VALUES, "count"})
+        self.differentiates = not quantities.issubset(NOT_GRADIENTS)
+        self.samples = next((output for output in job.outputs if output.quantity == "samples"), None)
+        # What ρ is multiplied by in a sample's sum, to keep that in range. A float32 sum can be widened instead.
+        self.sample_unit = 2.0**-32 if job.dtype == torch.float64 else 1.0
         self.screens = any(isinstance(x, Tensor) for x in operands.parameters)
         o = operands
-        bare = o.mask is None and o.weights is None and o.items is None and not careful
+        bare = o.mask is None and o.weights is None and o.items is None and not careful and not job.components
         bare = bare and o.y_pred is not None and o.target is not None and o.y_pred.shape == o.target.shape
-        simple = all(x.quantity in _VALUES or (x.quantity == "y_pred" and x.dtype == job.dtype) for x in job.outputs)
+        simple = all(
+            x.quantity in NOT_GRADIENTS or (x.quantity == "y_pred" and x.dtype == job.dtype) for x in job.outputs
+        )
         self.operator = job.family.operator if bare and simple else None
 
     def __call__(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
@@ -74,7 +84,9 @@ class Terms:
         for output in outputs:
             if output.quantity in _VALUES:
                 terms[output.quantity] = _deliver(operator.rho(*arguments), into.get(output.quantity))
-            else:
+            elif output.quantity == "samples":
+                terms |= self._of_samples(terms["loss"], None)
+            elif output.quantity == "y_pred":
                 gain = _in_range(y_pred, (predicted if block.upstream is None else block.upstream) / (denominator or 1))
                 operator.backward(as_tensor(y_pred, gain), *arguments, grad_input=into["y_pred"])
         return terms
@@ -83,6 +95,19 @@ class Terms:
         """1 where `x` is not 0, for `_gate`. A bool's byte need not be 1: PIL's images store 255."""
         flags = x.view(torch.uint8).clamp(max=1) if x.dtype == torch.bool else IN_BLOCK.indicator(torch.ne, x, 0)
         return flags.to(self.bits)
+
+    def _of_samples(self, rho: Tensor, unmasked: Tensor | None) -> Results:
+        """The terms of the samples and of their counts. The latter are summed already, at the size of the mask."""
+        assert self.samples is not None
+        extent = self.samples.extent
+        counts = rho.new_ones((1,) * rho.dim()) if unmasked is None else sum_to(unmasked.to(rho.dtype), extent)
+        spanned = rho.shape if unmasked is None else [n // m for n, m in zip(rho.shape, unmasked.shape, strict=True)]
+        repeats = math.prod(n for n, kept in zip(spanned, extent, strict=True) if kept == 1)
+        term = rho if unmasked is None else _gate(rho, unmasked)
+        return {
+            "samples": term if self.sample_unit == 1 else term * self.sample_unit,
+            "sample_counts": counts * repeats,
+        }
 
     def _from_formula(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
         job, family, weights, denominator = self.job, self.job.family, block.weights, block.denominator
@@ -94,7 +119,12 @@ class Terms:
         if block.target is None:
             assert weight is not None
             return {"loss": self._over(weight, denominator) if self.careful else _dense(weight)}
-        r, parameters = block.target if block.y_pred is None else block.target - block.y_pred, block.parameters
+        r, parameters = block.target, block.parameters
+        if block.y_pred is not None and job.components:
+            norm, direction = vectors.measure(block.y_pred, block.target)
+            r = norm
+        elif block.y_pred is not None:
+            r = block.target - block.y_pred
         if self.screens:
             r, parameters = family.screen(r, parameters, IN_BLOCK)
         terms: Results = {}
@@ -121,11 +151,19 @@ class Terms:
             excess = rho if block.mean is None else rho - block.mean
             term = torch.where(counted, (self._over(excess, denominator) if extreme else excess) * factor, 0)
             return {"weights": _deliver(term, into.get("weights"))}
-        curve = _curve(family, r, parameters, kept)
+        # An element of weight 0 counts in its sample, so it is evaluated too, and dropped from the rest afterwards.
+        curve = _curve(family, r, parameters, kept if self.samples is None else unmasked)
+        if self.samples is not None:
+            if self.samples in outputs:
+                rho = curve[0]()
+                terms |= self._of_samples(rho, unmasked)
+                curve = (lambda: rho, *curve[1:])
+            if kept is not None and kept is not unmasked:
+                curve = _gated(curve, kept)
 
         gain: Operand | None
         for quantity, _, _, _, summed in outputs:
-            if quantity == "count":
+            if quantity in ("count", "samples", "sample_counts"):
                 continue
             if quantity in _VALUES:
                 term, gain = curve[0](), weight
@@ -145,7 +183,10 @@ class Terms:
                 if not term.dim():
                     term = term.expand_as(r)
             out = into.get(quantity)
-            terms[quantity] = _deliver(term, out) if gain is None else torch.mul(term, gain, out=out)
+            if out is not None and job.holds_vectors(quantity):
+                terms[quantity] = vectors.spread(term * gain, norm, direction, out)
+            else:
+                terms[quantity] = _deliver(term, out) if gain is None else torch.mul(term, gain, out=out)
         return terms
 
     def _over(self, x: Tensor, denominator: Operand | None) -> Tensor:

@@ -66,7 +66,7 @@ def loss(
     _refuse_transforms()
     pool = partial(sum_across, group)
     if sharded.among(inputs.tensors()):
-        return dtensors.loss(family, inputs, reduction, None, backend, hint, pool)
+        return dtensors.loss(family, inputs, reduction, None, backend, hint, pool, solve)
     problem = dispatch.check(family, inputs, reduction, None, backend)
     solve = solve or partial(dispatch.loss, family, reduction=reduction, dim=None, backend=backend, hint=hint)
     with dispatch.shown(dispatch.route(family, inputs, reduction, None, backend), inputs, backend):

@@ -1,5 +1,6 @@
 """Losses of DTensors: each rank runs the pass on its own shard, and only sums are exchanged."""
 
+from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
@@ -27,14 +28,18 @@ def loss(
     backend: str,
     hint: Hint | None,
     further: pooled.Pool | None = None,
+    solve: Callable[[Inputs], Tensor] | None = None,
 ) -> Tensor:
-    """`further` pools over a process group, each of whose members holds DTensors of its own."""
+    """`further` pools over a process group, each of whose members holds DTensors of its own.
+
+    `solve` may stand in for the plain loss of this rank's shard, and is called once.
+    """
     whole = dispatch.check(family, inputs, reduction, dim, backend)
     shards = Shards(whole, inputs)
     local = shards.local(inputs)
     if whole.normalize == "numel" and further is None:
         local.normalize = whole.slice_size
-    solve = partial(dispatch.loss, family, reduction=reduction, dim=dim, backend=backend, hint=hint)
+    solve = solve or partial(dispatch.loss, family, reduction=reduction, dim=dim, backend=backend, hint=hint)
     if not shards.splits_a_sum and further is None:
         return shards.joined(solve(local).to(whole.result_dtype))
 

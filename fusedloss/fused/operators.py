@@ -149,7 +149,10 @@ class _Run(FunctionCtx):
         self.function, self._sources = function, [self._indices.get(id(x)) for x in arguments]
         self.needs_input_grad = tuple([isinstance(x, Tensor) and x.requires_grad for x in arguments])
         with torch.no_grad():
-            return function.forward(self, *arguments)
+            returned = function.forward(self, *arguments)
+        # These lead the operation's results. Any further ones have no gradient.
+        self._returned = len(returned) if isinstance(returned, tuple) else 1
+        return returned
 
     def backward(self, tensors: Sequence[Tensor], upstreams: Sequence[Tensor]) -> dict[int | None, Tensor]:
         """The gradients, by their tensors' indices."""
@@ -158,7 +161,7 @@ class _Run(FunctionCtx):
         self.saved_tensors = tuple([tensors[x] if isinstance(x, int) else x for x in self._saved])
         upstream = [x if has else None for x, has in zip(upstreams, self._has_gradient, strict=True)]
         with torch.no_grad():
-            gradients = self.function.backward(self, *upstream)
+            gradients = self.function.backward(self, *upstream[: self._returned])
         del self.saved_tensors
         return {i: x for i, x in zip(self._sources, gradients, strict=True) if x is not None}
 

@@ -12,13 +12,15 @@ from ..core.types import Operand, Shape
 from ..families import ONE, Parameter
 from ..problem.describe import Problem, check_denominator
 from ..problem.inputs import Inputs, extent_of
-from ..problem.jobs import Early, Engine, Job, Operands, Output, Results, Sweep, Variable
+from ..problem.jobs import Early, Engine, Job, Operands, Output, Quantity, Results, Sweep, Variable
 from .shelf import shelf_on
 
 # Outputs by their extent. One sweep can sum to only one extent, besides totals.
 Groups = dict[Shape, list[Output]]
 
 _MOST_SWEEPS = 48
+# Sums that are finished outside the sweep must be at least this long, or storing them would cost more than it saves.
+_SHORTEST_SHARED_SUM = 64
 _HALVES = torch.float16, torch.bfloat16
 _rounded = functools.lru_cache(maxsize=256)(Parameter.check)
 
@@ -47,6 +49,8 @@ class Plan:
         scales = problem.has_float64_weights(inputs)
         self._unit = 2.0 ** problem.slice_size.bit_length() if scales else 1.0
 
+        # The gradients that a sweep leaves to be summed further, with their variables' shapes and dtypes.
+        self._unfinished: dict[Quantity, tuple[Shape, torch.dtype]] = {}
         gradients = [self._gradient(name, tensor) for name, tensor in variables.items()]
         groups: Groups = {}
         for gradient in gradients:
@@ -82,13 +86,28 @@ class Plan:
         self._forward = self._job(outputs)
 
     def _gradient(self, name: Variable, tensor: Tensor) -> Output:
+        problem = self.problem
+        if problem.components and name in ("y_pred", "target") and tensor.shape != problem.data_shape:
+            # The engines store vectors, and never sum them.
+            self._unfinished[name] = tuple(tensor.shape), tensor.dtype
+            return Output(name, problem.data_shape, problem.shape, problem.dtype, False)
         extent = extent_of(tensor, len(self._ones))
         return Output(name, tuple(tensor.shape), extent, tensor.dtype, extent != self.problem.shape)
 
     def _job(self, outputs: Sequence[Output], **options: bool) -> Job:
         family, shape, dtype = self.problem.family, self.problem.shape, self.problem.dtype
         half = self._half and all(output.summed or output.dtype in _HALVES for output in outputs)
-        return Job(family, shape, dtype, tuple(outputs), self._has_wide_denominator, self._unit, half, **options)
+        return Job(
+            family,
+            shape,
+            dtype,
+            tuple(outputs),
+            self._has_wide_denominator,
+            self._unit,
+            half,
+            components=self.problem.components,
+            **options,
+        )
 
     def _count_job(self, inputs: Inputs, count: Output) -> tuple[Job, float]:
         """A sum over the mask and weights alone, at their own size, and the fraction of the elements that this is."""
@@ -168,6 +187,12 @@ class Plan:
         for job in self._backward:
             operands.mean = mean if job.outputs[0].quantity == "weights" else None
             gradients |= self.sweep(job, operands).run(operands)[0]
+        return self._finished(gradients) if self._unfinished else gradients
+
+    def _finished(self, gradients: Results) -> Results:
+        for name, (shape, dtype) in self._unfinished.items():
+            if name in gradients and gradients[name].shape != shape:
+                gradients[name] = gradients[name].double().sum_to_size(shape).to(dtype)
         return gradients
 
 
@@ -179,11 +204,14 @@ class TotalPlan(Plan):
     """
 
     def _needs_count_first(self, groups: Groups) -> bool:
-        return bool(groups) and not self.engine.can_count_inside(self.problem.shape, self.problem.dtype)
+        return bool(groups) and not self.engine.can_count_inside(self.problem.data_shape, self.problem.dtype)
 
     def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: Groups) -> None:
         elementwise, summed = groups.pop(self.problem.shape, []), groups.pop(self._ones, [])
-        if groups:
+        if self.problem.yields_samples:
+            samples, shared = self._plan_samples(groups)
+            outputs, summed = outputs + samples, summed + shared
+        elif groups:
             summed += groups.pop(next(iter(groups)))
         self._summed = [gradient.quantity for gradient in summed]
         outputs = outputs + [gradient._replace(dtype=self.problem.dtype) for gradient in summed]
@@ -193,8 +221,29 @@ class TotalPlan(Plan):
             sizes = [math.prod(gradient.shape) * gradient.dtype.itemsize for gradient in elementwise]
             self.early_size = sum(sizes), max(sizes)
 
+    def _plan_samples(self, groups: Groups) -> tuple[list[Output], list[Output]]:
+        """The outputs for the samples, and the summed gradients that are taken from `groups` to share their extent.
+
+        With a parameter for each channel, say, both are summed for each sample and channel, and finished afterwards.
+        """
+        problem, shared = self.problem, []
+        shape = problem.shape[:1]
+        extent = shape + self._ones[1:]
+        for other in groups:
+            joint = tuple(map(max, extent, other))
+            if joint == extent or math.prod(joint) * _SHORTEST_SHARED_SUM <= problem.slice_size:
+                shared, shape, extent = groups.pop(other), shape if joint == extent else joint, joint
+                break
+        self._unfinished |= {x.quantity: (x.shape, x.dtype) for x in shared if x.extent != extent}
+        samples = [Output("samples", shape, extent, problem.dtype, True)]
+        if extent != problem.shape:
+            samples.append(samples[0]._replace(quantity="sample_counts"))
+        return samples, [x if x.extent == extent else x._replace(shape=extent, extent=extent) for x in shared]
+
     def forward(self, operands: Operands, hint: Hint | None) -> tuple[Tensor, list[Tensor], Early | None]:
         results, guess = self.sweep(self._predicting or self._forward, operands).run(operands, hint)
+        if self.problem.yields_samples:
+            operands.samples = _whole_samples(results.pop("samples"), results.pop("sample_counts", None))
         loss, sums = self._note(operands, results), list(map(results.pop, self._summed))
         return loss, sums, None if hint is None else Early(results, guess, hint)
 
@@ -206,4 +255,14 @@ class TotalPlan(Plan):
             operands.mean = mean
         for i, name in enumerate(self._summed):
             gradients[name] = sums[i] * upstream
+        if self._unfinished:
+            self._finished(gradients)
         return gradients | super().backward(operands, upstream, (), None) if self._backward else gradients
+
+
+def _whole_samples(means: Tensor, counts: Tensor | None) -> Tensor:
+    """Each sample's mean, from those of its parts if it has several."""
+    if counts is None or means.dim() == 1:
+        return means
+    counts = counts.flatten(1).double()
+    return (means.flatten(1) * (counts / counts.sum(1, keepdim=True).clamp(min=1))).sum(1).to(means.dtype)

@@ -13,7 +13,7 @@ from ..core import checks
 from ..core.hints import Hint
 from ..core.types import Dim, Group, Normalize, Value
 from ..families import Family, Parameter
-from ..features import calls
+from ..features import calls, samples
 from ..problem.inputs import Inputs
 from . import overrides
 from .group import GroupReference
@@ -266,13 +266,20 @@ class ReducedLoss(Loss):
         weights: Tensor | None = None,
         *,
         normalize: Normalize | None = None,
+        return_samples: bool = False,
         **parameters: Value,
-    ) -> Tensor:
-        """The loss of `y_pred` against `target`. `normalize` and `parameters` replace the module's for this call."""
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The loss of `y_pred` against `target`. `normalize` and `parameters` replace the module's for this call.
+
+        With `return_samples`, a full sum or mean comes in a pair with each sample's own loss: Σ mask · ρ over Σ mask
+        for each index of the first axis, without the weights, and detached.
+        """
         if self.replaced:
             raise self._ignored(self.replaced, "forward")
         normalize = self.normalize if normalize is None else normalize
         family, inputs = self._posed(y_pred, target, mask, weights, normalize, parameters)
+        if return_samples:
+            return samples.loss(family, inputs, self.reduction, self.dim, self.group, self.backend, self._hint)
         return calls.loss(family, inputs, self.reduction, self.dim, self.group, self.backend, self._hint)
 
 

@@ -39,6 +39,15 @@ class Problem(NamedTuple):
     number_dtype: torch.dtype
     # These tell apart the rows of elements, each of which is ranked by itself.
     row_axes: tuple[int, ...] = ()
+    # The length of the vectors whose norms are the residuals, or 0 if those are plain differences.
+    components: int = 0
+    # Each sample's unweighted mean is wanted beside a full sum or mean.
+    yields_samples: bool = False
+
+    @property
+    def data_shape(self) -> Shape:
+        """The shape that y_pred and target broadcast to."""
+        return (*self.shape, self.components) if self.components else self.shape
 
     def has_float64_weights(self, inputs: Inputs) -> bool:
         """Whether a mean divides by the sum of such weights. They keep their range whatever the arithmetic's dtype."""
@@ -98,7 +107,7 @@ def _suggestion(given: Shape, shape: Shape) -> str:
     return f"reshape it to {extent}"
 
 
-def _joint_shape(y_pred: Tensor, target: Tensor) -> Shape:
+def joint_shape(y_pred: Tensor, target: Tensor) -> Shape:
     first, second = tuple(y_pred.shape), tuple(target.shape)
     got = "got y_pred of shape {} and target of shape {}"
     if len(first) != len(second):
@@ -152,7 +161,8 @@ def describe(
     lead_name, lead = (target_name, target) if inputs.residual_name else ("y_pred", inputs.y_pred)
     lead = checks.tensor(lead_name, lead, floating=True)
     checks.tensor(target_name, target)
-    shape = tuple(target.shape) if inputs.residual_name else _joint_shape(lead, target)
+    shape = tuple(target.shape) if inputs.residual_name else joint_shape(lead, target)
+    shape, components = (shape[:-1], shape[-1]) if inputs.holds_vectors else (shape, 0)
 
     named: list[tuple[str, object]] = [(target_name, target)]
     named += [(name, x) for name, x in (("mask", inputs.mask), ("weights", inputs.weights)) if x is not None]
@@ -170,7 +180,8 @@ def describe(
                 f"{name} must be on the device of {lead_name}, {lead.device}, got {tensor.device}; "
                 "move it there with .to()"
             )
-        _check_fit(name, tensor, shape)
+        if name != target_name:
+            _check_fit(name, tensor, shape)
 
     promoted = torch.promote_types(lead.dtype, target.dtype) if target.is_floating_point() else lead.dtype
     dtype = result_dtype = torch.promote_types(promoted, torch.float32)
@@ -185,7 +196,19 @@ def describe(
     normalize = _normalization(inputs) if reduction == "mean" else None
     number_dtype = torch.float32 if isinstance(lead, Widened) or isinstance(target, Widened) else dtype
     if not ranked:
-        return Problem(family, shape, dtype, result_dtype, axes, normalize, None, number_dtype)
+        return Problem(
+            family,
+            shape,
+            dtype,
+            result_dtype,
+            axes,
+            normalize,
+            None,
+            number_dtype,
+            (),
+            components,
+            inputs.wants_samples,
+        )
     within = _axes(ranked.within, len(shape))
     row_axes = tuple(axis for axis in range(len(shape)) if axis not in within)
     return Problem(family, shape, dtype, result_dtype, axes, normalize, ranked.window, number_dtype, row_axes)

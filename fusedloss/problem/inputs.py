@@ -31,6 +31,10 @@ class Inputs:
     # The result is a share that others will be added to, so it stays in float64. `normalize` has been checked already,
     # or is a float64 count with the extent of the result.
     is_pooled: bool = False
+    # The last axis of y_pred and target is no axis of the loss. It holds vectors, and the residual is a norm along it.
+    holds_vectors: bool = False
+    # This is set by `dispatch.loss_and_samples`, whose calls have routes of their own.
+    wants_samples: bool = False
 
     def __post_init__(self) -> None:
         for parameter in self.parameters:
@@ -41,9 +45,9 @@ class Inputs:
     def values(self) -> tuple[Normalize | None, ...]:
         return self.y_pred, self.target, self.mask, self.weights, self.normalize, *self.parameters
 
-    def settings(self) -> tuple[str, bool]:
+    def settings(self) -> tuple[str, bool, bool, bool]:
         """The fields after the values, in their order."""
-        return self.residual_name, self.is_pooled
+        return self.residual_name, self.is_pooled, self.holds_vectors, self.wants_samples
 
     def tensors(self) -> list[Tensor]:
         return [x for x in self.values() if isinstance(x, Tensor)]

@@ -17,7 +17,9 @@ from .inputs import extent_of
 Variable: TypeAlias = Literal["y_pred", "target", "weights"] | int
 # What a job can yield: a variable's gradient, the loss, the count that a mean divides by, or the items to be ranked.
 # Those are each element's loss, and -inf where it is masked.
-Quantity: TypeAlias = Variable | Literal["loss", "count", "items"]
+# "samples" is Σ mask · ρ over "sample_counts", which is Σ mask.
+Quantity: TypeAlias = Variable | Literal["loss", "count", "items", "samples", "sample_counts"]
+NOT_GRADIENTS = "loss", "count", "items", "samples", "sample_counts"
 Results: TypeAlias = dict[Quantity, Tensor]
 
 
@@ -38,6 +40,8 @@ class Operands:
     # The values that were ranked, and their cut. That is a vector, or one on a further axis for each row of items.
     items: Tensor | None = None
     cut: Tensor | None = None
+    # No sweep reads this. A forward that yields the samples leaves them here, out of autograd's sight.
+    samples: Tensor | None = None
 
     def values(self) -> tuple[Operand | None, ...]:
         o = self
@@ -67,7 +71,8 @@ class Job:
 
     A summed loss is divided by the count if the job yields one, and else by the denominator. Gradients are multiplied
     by upstream / denominator, and by their item's share in the tail. The loss comes first among the outputs, and the
-    count second. Summed outputs that are not totals all have one extent.
+    count second. Summed outputs that are not totals all have one extent. The samples' counts come straight after the
+    samples, unless those are single elements.
     """
 
     family: Family
@@ -88,6 +93,11 @@ class Job:
     two_sided: bool = False
     # These axes tell apart the rows of items. The items are stored row after row.
     row_axes: tuple[int, ...] = ()
+    # Unless this is 0, the residuals are norms: y_pred, target and their gradients have a further axis of this size.
+    components: int = 0
+
+    def holds_vectors(self, quantity: Quantity | str) -> bool:
+        return self.components > 0 and quantity in ("y_pred", "target")
 
     @property
     def weights_dtype(self) -> torch.dtype:
@@ -109,10 +119,11 @@ class Job:
 
     def output_strides(self, output: Output, operands: Operands) -> Shape:
         """Dense strides: a gradient is laid out like its tensor, and an elementwise loss like the inputs."""
-        if output.quantity not in ("loss", "count", "items"):
+        if output.quantity not in NOT_GRADIENTS and operands.variable(output.quantity).shape == output.shape:
             return torch.empty_like(operands.variable(output.quantity), device="meta").stride()
         strides, stride = [0] * len(output.shape), 1
         order = [*self.row_axes, *(axis for axis in self.memory_order(operands) if axis not in self.row_axes)]
+        order += range(len(order), len(output.shape))
         for axis in reversed(range(len(output.shape)) if output.summed else order):
             strides[axis] = stride
             stride *= output.shape[axis]

@@ -1,6 +1,7 @@
 """Masks, weights, sums and means around a family's ρ, in the words of the two engines."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,9 +9,10 @@ from torch import Tensor
 from ..core import probes
 from ..core.arithmetic import divide, widest
 from ..core.types import Operand
+from ..core.vectors import polar
 from ..problem.describe import Problem, check_denominator
 from ..problem.inputs import Inputs, extent_of
-from . import analytic
+from . import analytic, vectors
 from .analytic import both
 
 # More than any number of terms, so that finite terms which are divided by it have a finite sum.
@@ -23,11 +25,15 @@ def _aligned(problem: Problem, x: Tensor, dtype: torch.dtype | None = None) -> T
     return (x if x.dim() == rank else x.reshape(extent_of(x, rank))).to(dtype or problem.dtype)
 
 
+def _may_be_differentiated(x: Tensor) -> bool:
+    return x.requires_grad or probes.is_transformed() or probes.is_recorded()
+
+
 def _broadcast(problem: Problem, x: Tensor) -> Tensor:
     """`x`, such that the sum in its gradient is taken in float64. torch's float32 sum over several axes can drift."""
-    if x.shape == problem.shape or not (x.requires_grad or probes.is_transformed() or probes.is_recorded()):
+    if x.shape == problem.data_shape or not _may_be_differentiated(x):
         return x
-    return x.to(widest(x.device)).expand(problem.shape).to(x.dtype)
+    return x.to(widest(x.device)).expand(problem.data_shape).to(x.dtype)
 
 
 def _sum(problem: Problem, terms: Tensor) -> Tensor:
@@ -69,9 +75,12 @@ def denominator(problem: Problem, inputs: Inputs) -> Tensor:
 
 
 def loss(problem: Problem, inputs: Inputs) -> Tensor:
-    r = _aligned(problem, inputs.target)
+    r = difference = inputs.target.to(problem.dtype)
     if inputs.y_pred is not None:
-        r = _broadcast(problem, r) - _broadcast(problem, _aligned(problem, inputs.y_pred))
+        r = difference = _broadcast(problem, r) - _broadcast(problem, inputs.y_pred.to(problem.dtype))
+    if problem.components:
+        norm, direction = polar(difference.detach())
+        r = norm.squeeze(-1)
     unmasked = None if inputs.mask is None else _aligned(problem, inputs.mask, torch.bool)
     weights_dtype = torch.float64 if problem.has_float64_weights(inputs) else problem.dtype
     weights = None if inputs.weights is None else _aligned(problem, inputs.weights, weights_dtype)
@@ -102,6 +111,8 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     live = None if denominator is None else denominator != 0
     if spare is not None:
         kept = both(kept, live)
+    if problem.components and _may_be_differentiated(difference):
+        r = vectors.with_derivatives(difference, norm, direction, both(kept, live))
 
     terms = analytic.rho(problem.family, r, parameters, kept, live, spare, problem.yields_items)
     weighted = terms if weights is None else weights * terms
@@ -121,3 +132,11 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     if may_overflow:
         total = torch.where(fits, total, total * _HEADROOM)
     return total.reshape(problem.result_shape).to(problem.result_dtype, copy=True)
+
+
+def samples(problem: Problem, inputs: Inputs) -> Tensor:
+    """Σ mask · ρ over Σ mask for each index of the first axis, with no gradient."""
+    axes = tuple(range(1, len(problem.shape))) or None
+    normalize = None if axes is None else "numel" if inputs.mask is None else "valid"
+    each = problem._replace(axes=axes, normalize=normalize, result_dtype=problem.dtype)
+    return loss(each, replace(inputs, weights=None).map(Tensor.detach))

@@ -80,6 +80,9 @@ class Shards:
     def __init__(self, problem: Problem, inputs: Inputs, allowed: Sequence[int] | None = None) -> None:
         """Inputs that are split along an axis that is not `allowed` are split anew along one that is, or gathered."""
         self.problem, self.mesh, self.splits = problem, _mesh(inputs.tensors()), _splits(inputs.tensors())
+        if allowed is None and problem.components:
+            # A norm needs all of its components on one rank.
+            allowed = range(len(problem.shape))
         if allowed is not None:
             instead = ([axis for axis in allowed if problem.shape[axis] > 1] + [None])[0]
             self.splits = [axis if axis is None or axis in allowed else instead for axis in self.splits]
