@@ -12,6 +12,7 @@ from .losses import AdaptiveRobustLoss as AdaptiveRobustLoss
 from .losses import CustomLoss as CustomLoss
 from .losses import CVaRLoss as CVaRLoss
 from .losses import LinearLoss as LinearLoss
+from .losses import NormLoss as NormLoss
 from .losses import TrimmedLoss as TrimmedLoss
 from .losses.families import *  # noqa: F403
 

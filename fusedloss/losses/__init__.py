@@ -7,6 +7,7 @@ from .custom import CustomLoss as CustomLoss
 from .cvar import CVaRLoss as CVaRLoss
 from .families import *  # noqa: F403
 from .linear import LinearLoss as LinearLoss
+from .norm import NormLoss as NormLoss
 from .trimmed import TrimmedLoss as TrimmedLoss
 
 # A type checker cannot read a computed list, and finds the public names from the imports.

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import fusedloss
-from fusedloss import CustomLoss, WeightedHuberLoss, WeightedL1Loss, WeightedMSELoss
-from fusedloss.losses.norm import NormLoss
+from fusedloss import CustomLoss, NormLoss, WeightedHuberLoss, WeightedL1Loss, WeightedMSELoss
 from fusedloss.testing import assert_matches_reference
 
 from ..families import loss, module, names

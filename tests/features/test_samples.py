@@ -8,8 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusedloss
-from fusedloss import AdaptiveRobustLoss, CustomLoss, WeightedHuberLoss, WeightedL1Loss
-from fusedloss.losses.norm import NormLoss
+from fusedloss import AdaptiveRobustLoss, CustomLoss, NormLoss, WeightedHuberLoss, WeightedL1Loss
 from fusedloss.testing import assert_matches_reference
 
 from ..families import loss, module

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from bench.analysis import traffic
-from fusedloss import AdaptiveRobustLoss, WeightedHuberLoss, dispatch
+from fusedloss import AdaptiveRobustLoss, NormLoss, WeightedHuberLoss, dispatch
 from fusedloss.kernels import tuning
-from fusedloss.losses.norm import NormLoss
 
 pytestmark = pytest.mark.interpreted
 
