@@ -1,6 +1,7 @@
 """A cut tells each ranked item its share in the result. `fusedloss.selection` makes cuts, and this reads them."""
 
-from typing import NamedTuple
+import math
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -33,14 +34,17 @@ def read_cut(entries: list[float] | tuple[Tensor, ...], two_sided: bool) -> Cut:
 def shares(items: Tensor, cut: Cut, ops: Arithmetic) -> Tensor:
     """Each item's weight in the result."""
     low, between, at_low, high, at_high = cut
-    # Unless ties split a share, all items within the bounds have the same.
-    if ops.known_never(at_low != between) and (high is None or ops.known_never(at_high != between)):
-        within = ops.indicator(torch.ge, items, low)
-        return (within if high is None else within.mul_(ops.indicator(torch.le, items, high))).mul_(between)
-    share = ops.indicator(torch.gt, items, low)
-    if high is None:
-        share = share * between
-    else:
-        below_high = ops.indicator(torch.lt, items, high) * between
-        share = share * ops.multiply_add(ops.indicator(torch.eq, items, high), at_high, below_high)
-    return ops.multiply_add(ops.indicator(torch.eq, items, low), at_low, share)
+    # An end needs a term of its own only where ties split a share.
+    splits_low = not ops.known_never(at_low != between)
+    splits_high = high is not None and not ops.known_never(at_high != between)
+    share = between
+    if high is not None:
+        share = ops.indicator(torch.lt if splits_high else torch.le, items, high) * share
+    if high is None or splits_low or not ops.known_never(low != -math.inf):
+        share = ops.indicator(torch.gt if splits_low else torch.ge, items, low) * share
+    if splits_low:
+        share = ops.multiply_add(ops.indicator(torch.eq, items, low), at_low, share)
+    if high is not None and splits_high:
+        at_high = at_high * (low != high) if splits_low else at_high
+        share = ops.multiply_add(ops.indicator(torch.eq, items, high), at_high, share)
+    return cast(Tensor, share)

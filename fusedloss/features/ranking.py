@@ -16,7 +16,7 @@ from .. import selection
 from ..core import probes
 from ..reference.tails import Ranking
 from ..selection.cut import CUT_LENGTH, value_dtype
-from .request import flatten, unflatten
+from .request import put_together, taken_apart
 
 
 def rank(
@@ -29,11 +29,18 @@ def rank(
         # A program that is exported with a sort has only torch's operators, so it loads without this package.
         portable = sorts or not (items.is_cuda or (items.is_cpu and torch.compiler.is_dynamo_compiling()))
         if not (portable and probes.is_recorded()):
-            return _operator(items, count, *flatten(window), sorts)
+            return _operator(items, count, *arguments_for(window), sorts)
     if probes.is_traced():
         values, places = items.sort()
         items = torch.zeros_like(items).scatter(-1, places, values)
     return items, *selection.select_torch(items, count, window)
+
+
+def arguments_for(window: selection.Window) -> tuple[Tensor | None, Tensor | None, list[float], list[int]]:
+    """The window's fractions if they are tensors, the same if they are numbers, and its integers."""
+    fractions, integers = taken_apart(window)
+    first, second, *_ = [x if isinstance(x, Tensor) else None for x in fractions] + [None, None]
+    return first, second, [0.0 if isinstance(x, Tensor) else x for x in fractions], integers
 
 
 # With one operator for all three results, backward cannot pair a saved cut with recomputed items.
@@ -48,10 +55,9 @@ def _operator(
     sorts: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     select = selection.select_torch if sorts else selection.select
+    fractions = [number if x is None else x for number, x in zip(numbers, (first, second), strict=False)]
     items = items.clone(memory_format=torch.contiguous_format)
-    return items, *select(
-        items, None if count is None else count.contiguous(), unflatten(first, second, numbers, integers)
-    )
+    return items, *select(items, None if count is None else count.contiguous(), put_together(fractions, integers))
 
 
 @_operator.register_fake

@@ -1,5 +1,6 @@
 """What a call ranks, and which of those items it keeps."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -29,14 +30,14 @@ class Request(NamedTuple):
         return "none" if self.averaged is None else "mean", self.averaged, backend, Ranked(kind, self.within)
 
 
-def ranked_axes(dim: object, group: Group) -> tuple[int, ...] | None:
+def ranked_axes(dim: Dim, group: Group) -> tuple[int, ...] | None:
     """A function's `dim` as a request's `within`."""
     if dim is None:
         return None
     checks.axes(dim)
     if group is not None:
         raise ValueError(f"group ranks all items together and does not go with dim, got dim={dim!r}")
-    return tuple([int(axis) for axis in (dim if isinstance(dim, (tuple, list)) else (dim,))])  # type: ignore[call-overload]
+    return tuple([int(axis) for axis in (dim if isinstance(dim, Sequence) else (dim,))])
 
 
 def checked_trim(trim: object, lower: object) -> Trim:
@@ -66,20 +67,16 @@ def ready(window: Window, data: object) -> Window:
     return window
 
 
-def flatten(window: Window) -> tuple[Tensor | None, Tensor | None, list[float], list[int]]:
-    """A window as an operator's arguments: its fractions if they are tensors, their numbers, and its integers."""
-    fractions: list[Operand] = [window.upper, window.lower] if isinstance(window, Trim) else []
-    integers = []
+def taken_apart(window: Window) -> tuple[list[Operand], list[int]]:
+    """A window's fractions and its integers, for an operator, which cannot take objects."""
     if isinstance(window, Tail):
-        fractions = [0.0 if window.alpha is None else window.alpha]
-        integers = [window.item_limit(), int(window.exact), int(window.mean)]
-    first, second, *_ = [x if isinstance(x, Tensor) else None for x in fractions] + [None, None]
-    return first, second, [0.0 if isinstance(x, Tensor) else x for x in fractions], integers
+        alpha = 0.0 if window.alpha is None else window.alpha
+        return [alpha], [window.item_limit(), int(window.exact), int(window.mean)]
+    return [window.upper, window.lower] if isinstance(window, Trim) else [], []
 
 
-def unflatten(first: Tensor | None, second: Tensor | None, numbers: list[float], integers: list[int]) -> Window:
+def put_together(fractions: Sequence[Operand], integers: Sequence[int]) -> Window:
     """The number of fractions tells the kind of window."""
-    fractions = [number if tensor is None else tensor for number, tensor in zip(numbers, (first, second), strict=False)]
     if len(fractions) != 1:
         return Trim(*fractions) if fractions else Median()
     k, exact, mean = integers

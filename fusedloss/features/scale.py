@@ -6,16 +6,20 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .. import selection
+from .. import dispatch, selection
 from ..core.arithmetic import divide, widest
+from ..core.types import Dim
+from ..families import L1
+from ..fused import compiled
 from ..fused.plans import Plan
 from ..fused.tails import TailPlan
-from ..problem.describe import Problem
+from ..problem.describe import Problem, Ranked, describe
 from ..problem.inputs import Inputs
 from ..reference import losses as reference
 from ..reference import tails as reference_tails
 from ..selection.across import sum_across
 from . import ranking
+from .request import Request
 
 
 def of_rows(found: Plan | Problem, inputs: Inputs, backend: str, groups: Sequence[ProcessGroup]) -> Tensor:
@@ -39,3 +43,28 @@ def of_rows(found: Plan | Problem, inputs: Inputs, backend: str, groups: Sequenc
 
 def _counted(sizes: Tensor, count: Tensor | None) -> Tensor:
     return sizes.new_full(sizes.shape[:-1], sizes.shape[-1], dtype=widest(sizes.device)) if count is None else count
+
+
+def is_compiled(inputs: Inputs, backend: str) -> bool:
+    """Whether a call goes into a graph as one operator. Traced, it would need a second copy of the residuals."""
+    return compiled.is_wanted("triton" if backend == "auto" and not inputs.has_subclass() else backend)
+
+
+def in_graph(inputs: Inputs, within: tuple[int, ...] | None, backend: str) -> Tensor:
+    return _operator(inputs.y_pred, inputs.target, inputs.mask, within, backend)
+
+
+def _posed(dim: list[int] | None, backend: str) -> tuple[str, Dim, str, Ranked]:
+    return Request(selection.Median(), None, None if dim is None else tuple(dim)).posed(backend)
+
+
+@torch.library.custom_op("fusedloss::robust_scale", mutates_args=())
+def _operator(y_pred: Tensor, target: Tensor, mask: Tensor | None, dim: list[int] | None, backend: str) -> Tensor:
+    inputs = Inputs(y_pred, target, mask)
+    return of_rows(dispatch.route(L1, inputs, *_posed(dim, backend)), inputs, backend, ()).contiguous()
+
+
+@_operator.register_fake
+def _(y_pred: Tensor, target: Tensor, mask: Tensor | None, dim: list[int] | None, backend: str) -> Tensor:
+    problem = describe(L1, Inputs(y_pred, target, mask), *_posed(dim, backend))
+    return y_pred.new_empty(problem.row_extent if problem.row_axes else (), dtype=problem.dtype)

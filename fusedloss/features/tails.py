@@ -1,7 +1,9 @@
 """Ranked calls on ordinary tensors: an engine or the reference yields the items, and a selection ranks them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -9,17 +11,21 @@ from torch.distributed import ProcessGroup
 from .. import dispatch, selection
 from ..core import watch
 from ..core.arithmetic import divide, widest
+from ..core.hints import Hint
+from ..core.types import Operand
 from ..cpu.sweep import Sweep as CpuSweep
 from ..families import IDENTITY, Family
+from ..fused import compiled
+from ..fused.operators import Apply, Result
 from ..fused.plans import Plan
-from ..fused.tails import TailPlan, apply_tail
+from ..fused.tails import Tail, TailPlan, apply_tail
 from ..problem.describe import Problem
 from ..problem.inputs import Inputs
 from ..reference import losses as reference
 from ..reference import tails as reference_tails
 from . import ranking, scale, short
 from .pooled import Pool
-from .request import Request
+from .request import Request, put_together, taken_apart
 
 
 def solve(
@@ -36,7 +42,16 @@ def solve(
     """
     found = dispatch.route(family, inputs, *request.posed(backend))
     problem = found if isinstance(found, Problem) else found.problem
-    if isinstance(found, Problem) or watch.is_due():
+    if isinstance(found, Problem) and problem.window == "median" and scale.is_compiled(inputs, backend):
+        value = scale.in_graph(inputs, request.within, backend)
+    elif isinstance(found, Problem) and compiled.is_wanted(backend):
+        fractions, integers = taken_apart(request.window)
+        options = tuple(integers), request.averaged, request.within
+        result = Result(problem.row_extent if problem.row_axes else (), problem.dtype)
+        # The fractions travel behind the family's parameters.
+        extended = replace(inputs, parameters=(*inputs.parameters, *fractions))
+        (value,) = compiled.call("ranked", family, extended, options, result)
+    elif isinstance(found, Problem) or watch.is_due():
         with dispatch.shown(found, inputs, backend, name_of(problem)):
             value = _of_rows(found, inputs, request.window, backend, groups)
     else:
@@ -48,6 +63,23 @@ def solve(
     return value.reshape(problem.row_extent if problem.window == "median" else problem.row_shape)
 
 
+@compiled.operation("ranked")
+def _of_rows_in_graph(
+    family: Family,
+    inputs: Inputs,
+    hint: Hint,
+    apply: Apply,
+    integers: tuple[int, ...],
+    averaged: tuple[int, ...] | None,
+    within: tuple[int, ...] | None,
+) -> Tensor:
+    own = len(family.parameters)
+    window = put_together(cast(tuple[Operand, ...], inputs.parameters[own:]), integers)
+    inputs = replace(inputs, parameters=inputs.parameters[:own])
+    found = dispatch.route(family, inputs, *Request(window, averaged, within).posed("triton"))
+    return _of_rows(found, inputs, window, "triton", (), partial(apply, Tail))
+
+
 def name_of(problem: Problem) -> str:
     """By which `explain` lists a call."""
     if problem.window == "median":
@@ -57,7 +89,12 @@ def name_of(problem: Problem) -> str:
 
 
 def _of_rows(
-    found: Plan | Problem, inputs: Inputs, window: selection.Window, backend: str, groups: Sequence[ProcessGroup]
+    found: Plan | Problem,
+    inputs: Inputs,
+    window: selection.Window,
+    backend: str,
+    groups: Sequence[ProcessGroup],
+    apply: Apply = apply_tail,
 ) -> Tensor:
     """Each row's value, with the rows' extent. That of a single row is 0-d."""
     if isinstance(window, selection.Median):
@@ -74,7 +111,7 @@ def _of_rows(
     select = partial(selection.select, window=window, groups=groups)
     if not found.variables:
         return found.select(operands, select)
-    return apply_tail(found, select, operands, *map(operands.variable, found.variables))
+    return apply(found, select, operands, *map(operands.variable, found.variables))
 
 
 def _joined(

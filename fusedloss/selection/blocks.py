@@ -50,33 +50,45 @@ def widened(block: Array) -> Array:
 def items_of_ranks(rows: Array, ranks: list[Ranks]) -> list[Array]:
     """Each row's items of some ranks, of which the largest comes first. A rank is one for all rows, or one for each.
 
-    This reorders the rows.
+    This reorders the rows, so that each of those items lies where a sort would put it.
     """
     if isinstance(ranks[0], np.ndarray) or (rows.ndim > 1 and rows.shape[-1] <= _SHORT_ROW):
         rows.sort()
-        return [rows[:, -rank] if isinstance(rank, int) else rows[np.arange(len(rows)), -rank] for rank in ranks]
-    found = []
-    for rank in ranks:
-        # One rank at a time, because a partition at several is not vectorised.
+        return [rows[np.arange(len(rows)), -rank] for rank in ranks]
+    found: dict[int, Array] = {}
+    # One rank at a time, because a partition at several is not vectorised.
+    for rank in dict.fromkeys(map(int, ranks)):
         rows.partition(-rank)
-        found.append(rows[..., -rank].copy())
-        rows = rows[..., -rank:]
-    return found
+        found[rank], rows = rows[..., -rank].copy(), rows[..., rows.shape[-1] - rank + 1 :]
+    return [found[int(rank)] for rank in ranks]
 
 
-def tally(rows: Array, low: Array, high: Array | None) -> Tally:
-    """Without ``high``, all that is above ``low`` is between."""
+def tally(rows: Array, low: Array, high: Array | None, interior: slice | None = None) -> Tally:
+    """Without ``high``, all that is above ``low`` is between. Such items may be known to lie in an ``interior``."""
     if rows.ndim > 1:
-        low, high = low[:, None].copy(), None if high is None else high[:, None].copy()
+        low, high = low[:, None], None if high is None else high[:, None]
         rows = np.asfortranarray(rows) if rows.shape[-1] <= _SHORT_ROW else rows
-    between = rows > low
-    above_low, at_low = _count(between), _count(rows == low)
-    above_high = at_high = 0 * at_low
+    least = rows.min(-1, keepdims=rows.ndim > 1)
+    none = above_high = at_high = np.zeros(rows.shape[:-1])
+    if high is not None and (least > low).all():
+        between, above_low, at_low = None, none + rows.shape[-1], none
+    else:
+        between = rows > low
+        above_low, at_low = _count(between), _count(rows == low)
     if high is not None:
-        above_high, at_high = _count(rows > high), _count(rows == high)
-        between &= rows < high
-    total, shrunk = _sums(rows, between) if np.count_nonzero(between) else (0.0 * at_low, 0.0 * at_low)
-    return Tally(above_low, at_low, above_high, at_high, total, shrunk, np.isnan(rows.max(-1)))
+        below, at_high = rows < high, _count(rows == high)
+        above_high = rows.shape[-1] - at_high - _count(below)
+        between = below if between is None else np.logical_and(between, below, out=below)
+    assert between is not None
+    inside = np.count_nonzero(between)
+    if not inside:
+        sums = none, none
+    elif interior is not None and inside == rows[..., interior].size:
+        sums = _sums(rows[..., interior])
+    else:
+        # Multiplying the bits clears an infinity too, and is several times as fast as `where`.
+        sums = _sums((rows.view(f"i{rows.itemsize}") * between).view(rows.dtype))
+    return Tally(above_low, at_low, above_high, at_high, *sums, np.isnan(least).reshape(none.shape))
 
 
 def _count(flags: NDArray[np.bool_]) -> Array:
@@ -85,10 +97,8 @@ def _count(flags: NDArray[np.bool_]) -> Array:
     return flags.view(np.uint8).sum(-1, np.min_scalar_type(flags.shape[-1])).astype(np.float64)
 
 
-def _sums(rows: Array, flags: NDArray[np.bool_]) -> tuple[Array, Array]:
-    """The float64 sums of the flagged items, and of those items times SHRINK."""
-    # Multiplying the bits clears an infinity too, and is several times as fast as `where`.
-    terms = (rows.view(f"i{rows.itemsize}") * flags).view(rows.dtype)
+def _sums(terms: Array) -> tuple[Array, Array]:
+    """The float64 sums of the terms, and of the terms times SHRINK."""
     with np.errstate(all="ignore"):
         total = terms.sum(-1).astype(np.float64)
         if np.isfinite(total).all():

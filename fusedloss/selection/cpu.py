@@ -102,7 +102,11 @@ def _of_short_rows(rows: Array, ends: _Ends) -> _Found:
     found = items_of_ranks(rows, ranks) if ranks else []
     low = np.full(rows.shape[:-1], -math.inf, rows.dtype) if ends.low is None else found[0]
     high = None if ends.high is None else found[-1]
-    return low, np.full(rows.shape[:-1], math.inf) if high is None else high, *tally(rows, low, high)
+    interior = None
+    if not any(isinstance(rank, np.ndarray) for rank in ranks):
+        length = rows.shape[-1]
+        interior = slice(0 if ends.low is None else length - ends.low + 1, length - (ends.high or 0))
+    return low, np.full(rows.shape[:-1], math.inf) if high is None else high, *tally(rows, low, high, interior)
 
 
 def _of_long_row(items: Tensor, ends: _Ends, each: Map) -> _Found:

@@ -70,7 +70,7 @@ def conclude(items: Tensor, boundary: Boundary, kept: Kept, masked: Scalar) -> t
     value = where(abs(bottom) == math.inf, bottom, value)
 
     share_between = where(k > 0, 1.0 / divisor, 0.0)
-    share_at_low = weight_low / where(at_low > 0, at_low, 1.0)
+    share_at_low = where(at_low > 0, weight_low / where(at_low > 0, at_low, 1.0), share_between)
     share_at_high = where(at_high > 0, weight_high / where(at_high > 0, at_high, 1.0), share_between)
     share_at_high = where(low == high, share_at_low, share_at_high)
     # Adding 0 turns -0 into 0.

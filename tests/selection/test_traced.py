@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fusedloss.features import ranking
-from fusedloss.features.request import flatten
 from fusedloss.selection import Tail, Trim, select_torch
 
 from .data import TAILS, WORST_5_PERCENT, Sorted, make_items, mask_items
@@ -44,8 +43,10 @@ def test_a_compiled_graph_reaches_the_cuda_library(standin):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_the_operator_passes_opcheck(dtype):
     items, count, _ = mask_items(make_items("random", 100, dtype), 0.7)
-    torch.library.opcheck(select_operator, (items, count, *flatten(Tail(0.1, None, True, True)), False))
-    torch.library.opcheck(select_operator, (items.view(4, 25), None, *flatten(Trim(torch.tensor(0.1), 0.2)), True))
+    torch.library.opcheck(select_operator, (items, count, *ranking.arguments_for(Tail(0.1, None, True, True)), False))
+    torch.library.opcheck(
+        select_operator, (items.view(4, 25), None, *ranking.arguments_for(Trim(torch.tensor(0.1), 0.2)), True)
+    )
 
 
 def test_a_graph_exported_on_the_cpu_takes_any_length_and_needs_only_torch():
