@@ -64,6 +64,13 @@ def portion(problem: Problem, inputs: Inputs, dim: Dim, backend: str) -> Tensor:
     return dispatch.loss(ONE, replace(bare, mask=mask, parameters=()), "mean", dim, backend)
 
 
+def mean_of(share: Tensor, part: Tensor | None, pool: Pool) -> Tensor:
+    """The exchange that ends a counted mean: of this process's `share` in it, and its `portion` if weights learn."""
+    mean, whole = pool(torch.stack([share, torch.zeros_like(share) if part is None else part]))
+    # The passes took the denominator as fixed. A divisor of exactly 1 carries its gradient.
+    return mean if part is None else mean / (1 + (whole - whole.detach()))
+
+
 def loss(
     problem: Problem, inputs: Inputs, dim: Dim, backend: str, pool: Pool, solve: Callable[[Inputs], Tensor]
 ) -> Tensor:
@@ -74,7 +81,4 @@ def loss(
     share = solve(inputs).double()
     weights = inputs.weights if problem.normalize == "weights" else None
     learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-    part = portion(problem, inputs, dim, backend) if learns_weights else torch.zeros_like(share)
-    mean, whole = pool(torch.stack([share, part]))
-    # The passes took the denominator as fixed. A divisor of exactly 1 carries its gradient.
-    return mean / (1 + (whole - whole.detach())) if learns_weights else mean
+    return mean_of(share, portion(problem, inputs, dim, backend) if learns_weights else None, pool)

@@ -79,16 +79,15 @@ def _alone(call: Call, problem: Problem) -> Tensor:
 
 def _across(call: Call, problem: Problem, group: ProcessGroup) -> Tensor:
     """The exchanges are those of a plain loss, so some ranks may run in chunks while others do not."""
-
-    def joined(inputs: Inputs) -> Tensor:
-        return distributed.loss(call.family, inputs, call.reduction, group, call.backend, None, partial(_solve, call))
-
     if problem.normalize != "weights" or "weights" not in call.wanted():
-        return joined(call.inputs)
+        solve = partial(_solve, call)
+        return distributed.loss(call.family, call.inputs, call.reduction, group, call.backend, None, solve)
     # The weights' gradient subtracts the mean over all ranks, so its walk has to wait for that.
-    inputs = pooled.with_denominator(problem, call.inputs, None, call.backend, partial(distributed.sum_across, group))
+    pool = partial(distributed.sum_across, group)
+    inputs = pooled.with_denominator(problem, call.inputs, None, call.backend, pool)
     assert inputs.weights is not None
-    mean = joined(replace(inputs, weights=inputs.weights.detach()))
+    mean = pooled.mean_of(_solve(call, replace(inputs, weights=inputs.weights.detach())), None, pool)
     gradient = walk.of_weights(replace(call, inputs=inputs), mean.detach())
-    # This term is 0, and has that gradient.
-    return mean + distributed.Joined.apply((inputs.weights * gradient).sum(), torch.zeros_like(mean), group.size())
+    # This is 0, and has that gradient.
+    carrier = distributed.Joined.apply((inputs.weights * gradient).sum(), torch.zeros_like(mean), group.size())
+    return (mean + carrier).to(problem.dtype)

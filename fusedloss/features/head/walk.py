@@ -26,9 +26,9 @@ class ChunkPlan(Plan):
     ) -> None:
         """`dtype` is that of the prediction's gradient."""
         self._dtype = dtype
-        tensors = {name: inputs.parameters[name] if type(name) is int else getattr(inputs, name) for name in variables}
+        given = [inputs.parameters[name] if isinstance(name, int) else getattr(inputs, name) for name in variables]
         problem = whole.problem._replace(shape=shape, result_dtype=torch.float64)
-        super().__init__(problem, inputs, whole.engine, tensors)
+        super().__init__(problem, inputs, whole.engine, dict(zip(variables, cast("list[Tensor]", given), strict=True)))
 
     def _gradient(self, name: Variable, tensor: Tensor) -> Output:
         dtype = self._dtype if name == "y_pred" else torch.promote_types(tensor.dtype, self.problem.dtype)
