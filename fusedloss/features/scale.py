@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 from .. import dispatch, selection
 from ..core.arithmetic import divide, widest
 from ..core.types import Dim
+from ..cpu.sweep import Sweep as CpuSweep
 from ..families import L1
 from ..fused import compiled
 from ..fused.plans import Plan
@@ -18,14 +19,18 @@ from ..problem.inputs import Inputs
 from ..reference import losses as reference
 from ..reference import tails as reference_tails
 from ..selection.across import sum_across
-from . import ranking
+from . import ranking, short
 from .request import Request
 
 
 def of_rows(found: Plan | Problem, inputs: Inputs, backend: str, groups: Sequence[ProcessGroup]) -> Tensor:
     """The scale of each row, from the route of its |r|."""
     if isinstance(found, TailPlan):
-        sizes, count, mean = found.rows(found.operands(inputs))
+        operands = found.operands(inputs)
+        quick = short.median(found.problem, operands) if found.engine is CpuSweep and not groups else None
+        if quick is not None:
+            return _per_median() * quick
+        sizes, count, mean = found.rows(operands)
         assert mean is not None
         median = selection.select(sizes, count, selection.Median(), groups)[0]
     else:
@@ -36,9 +41,14 @@ def of_rows(found: Plan | Problem, inputs: Inputs, backend: str, groups: Sequenc
     if groups:
         own = _counted(sizes, count)
         mean = sum_across(mean * divide(own, sum_across(own.clone(), groups)), groups)
-    # The factors make both estimates equal the standard deviation of Gaussian noise.
+    # Gaussian noise has this standard deviation if its mean size is 1.
     fallback = (1.253314 * mean).to(median.dtype)
-    return torch.where(median != 0, 1.482602 * median, torch.where(fallback != 0, fallback, 1))
+    return torch.where(median != 0, _per_median() * median, torch.where(fallback != 0, fallback, 1))
+
+
+def _per_median() -> float:
+    """The standard deviation of Gaussian noise whose median size is 1. A global would trip `dynamic=True`."""
+    return 1.482602
 
 
 def _counted(sizes: Tensor, count: Tensor | None) -> Tensor:

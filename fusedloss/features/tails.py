@@ -105,7 +105,7 @@ def _of_rows(
     assert isinstance(found, TailPlan)
     operands = found.operands(inputs)
     if found.engine is CpuSweep and not groups:
-        value = short.kept_by_topk(found, operands, window)
+        value = short.kept(found.problem, operands, window)
         if value is not None:
             return value
     select = partial(selection.select, window=window, groups=groups)

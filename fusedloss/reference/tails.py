@@ -24,10 +24,11 @@ def any_unmasked(problem: Problem, mask: Tensor, axes: tuple[int, ...]) -> Tenso
     return mask.any(axes, keepdim=True) if axes else mask
 
 
-def _in_rows(problem: Problem, x: Tensor) -> Tensor:
+def in_rows(problem: Problem, x: Tensor) -> Tensor:
+    """`x`, which has an entry for each item, with each row along the last axis."""
     rows = problem.row_axes
     if not rows:
-        return x.reshape(-1)
+        return x if x.dim() == 1 else x.reshape(-1)
     return x.movedim(rows, tuple(range(len(rows)))).reshape(*problem.row_extent, problem.row_length)
 
 
@@ -42,8 +43,8 @@ def rows(problem: Problem, items: Tensor, mask: Tensor | None) -> tuple[Tensor, 
     if mask is not None:
         valid = any_unmasked(problem, mask, problem.axes or ()).expand(problem.result_extent).reshape(items.shape)
         items = torch.where(valid, items, -torch.inf)
-        count = _in_rows(problem, valid).sum(-1).to(widest(items.device))
-    return _in_rows(problem, items).contiguous(), count
+        count = in_rows(problem, valid).sum(-1).to(widest(items.device))
+    return in_rows(problem, items).contiguous(), count
 
 
 def kept_sum(problem: Problem, items: Tensor, ranked: Tensor, cut: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ def kept_sum(problem: Problem, items: Tensor, ranked: Tensor, cut: Tensor) -> Te
     share = shares(ranked.to(problem.dtype), read_cut(entries, problem.window != "tail"), EAGER)
     with probes.saved_exactly():
         terms = torch.where(share != 0, items.to(share.dtype), 0) * share
-    return _in_rows(problem, terms).sum(-1) if problem.row_axes else terms.sum()
+    return in_rows(problem, terms).sum(-1) if problem.row_axes else terms.sum()
 
 
 def _stand_in(total: Tensor, value: Tensor, ops: Arithmetic) -> Curve:
