@@ -41,6 +41,15 @@ def needed_for(steps: Sequence[Step], results: Iterable[Node]) -> list[Node]:
     return sorted(needed)
 
 
+def varying(steps: Sequence[Step]) -> set[Node]:
+    """The nodes that depend on the residual."""
+    found = {RESIDUAL}
+    for node, step in enumerate(steps):
+        if found.intersection(step.operands):
+            found.add(node)
+    return found
+
+
 class Graph:
     """A growing list of steps, in which none occurs twice."""
 

@@ -13,14 +13,16 @@ class Operator(NamedTuple):
     # How many of the first operands are conditions.
     conditions: int = 0
     is_condition: bool = False
+    # Whether the torch line is a call that takes `out=`.
+    has_out: bool = False
 
 
-def _infix(symbol: str) -> Operator:
-    return Operator(f"{{0}} {symbol} {{1}}", f"{{0}} {symbol} {{1}}")
+def _binary(name: str, triton: str) -> Operator:
+    return Operator(f"torch.{name}({{0}}, {{1}})", triton, has_out=True)
 
 
 def _unary(name: str, triton: str) -> Operator:
-    return Operator(f"{{0}}.{name}()", f"{triton}({{0}})")
+    return Operator(f"torch.{name}({{0}})", triton, has_out=True)
 
 
 def _comparison(name: str, symbol: str) -> Operator:
@@ -29,33 +31,33 @@ def _comparison(name: str, symbol: str) -> Operator:
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 OPERATORS = {
-    "add": _infix("+"),
-    "sub": _infix("-"),
-    "mul": _infix("*"),
-    "div": _infix("/"),
+    "add": _binary("add", "{0} + {1}"),
+    "sub": _binary("sub", "{0} - {1}"),
+    "mul": _binary("mul", "{0} * {1}"),
+    "div": _binary("div", "{0} / {1}"),
     # A division by what does not depend on the residual.
-    "div_steady": Operator("{0} / {1}", "times_reciprocal({0}, {1})"),
+    "div_steady": _binary("div", "times_reciprocal({0}, {1})"),
     # Triton's own minus subtracts from 0, which loses the sign of a zero.
-    "neg": Operator("-{0}", "{0} * -1.0"),
-    "pow": Operator("{0}.pow({1})", "power({0}, {1})"),
-    "abs": _unary("abs", "tl.abs"),
-    "sign": _unary("sign", "sign_or_zero"),
-    "sqrt": _unary("sqrt", "sqrt"),
-    "rsqrt": _unary("rsqrt", "rsqrt"),
-    "exp": _unary("exp", "tl.exp"),
+    "neg": _unary("neg", "{0} * -1.0"),
+    "pow": _binary("pow", "power({0}, {1})"),
+    "abs": _unary("abs", "tl.abs({0})"),
+    "sign": _unary("sign", "sign_or_zero({0})"),
+    "sqrt": _unary("sqrt", "sqrt({0})"),
+    "rsqrt": _unary("rsqrt", "rsqrt({0})"),
+    "exp": _unary("exp", "tl.exp({0})"),
     "expm1": Operator("ops.expm1({0})", "expm1({0})"),
-    "log": _unary("log", "log"),
-    "log1p": _unary("log1p", "log1p"),
-    "tanh": _unary("tanh", "tanh"),
-    "sigmoid": _unary("sigmoid", "sigmoid"),
-    "erf": _unary("erf", "tl.erf"),
-    "sin": _unary("sin", "sin"),
-    "cos": _unary("cos", "cos"),
-    "minimum": Operator("{0}.minimum({1})", "lesser({0}, {1})"),
-    "maximum": Operator("{0}.maximum({1})", "greater({0}, {1})"),
+    "log": _unary("log", "log({0})"),
+    "log1p": _unary("log1p", "log1p({0})"),
+    "tanh": _unary("tanh", "tanh({0})"),
+    "sigmoid": _unary("sigmoid", "sigmoid({0})"),
+    "erf": _unary("erf", "tl.erf({0})"),
+    "sin": _unary("sin", "sin({0})"),
+    "cos": _unary("cos", "cos({0})"),
+    "minimum": _binary("minimum", "lesser({0}, {1})"),
+    "maximum": _binary("maximum", "greater({0}, {1})"),
     # These differ from the two above only in how autograd breaks a tie.
-    "clamp_max": Operator("{0}.clamp_max({1})", "lesser({0}, {1})"),
-    "clamp_min": Operator("{0}.clamp_min({1})", "greater({0}, {1})"),
+    "clamp_max": _binary("clamp_max", "lesser({0}, {1})"),
+    "clamp_min": _binary("clamp_min", "greater({0}, {1})"),
     "detach": Operator("{0}.detach()", "{0}"),
     **{name: _comparison(name, symbol) for name, symbol in COMPARISONS.items()},
     # Triton's interpreter cannot broadcast a scalar comparison under `&`, `|` or `^`.

@@ -136,7 +136,8 @@ class Recorder(probes.DispatchMode):
             return result
         if "empty" in name:
             result.fill_(math.nan if result.is_floating_point() else 0)
-        values = result.detach().flatten().tolist()
+        # All of its memory, since this may have written to a part of a larger tensor.
+        values = result.new_empty(0).set_(result.untyped_storage()).tolist()
         if len(set(map(repr, values))) > 1:
             raise Refusal(
                 "rho must treat all elements alike, but it makes a tensor of different values; make that a parameter "

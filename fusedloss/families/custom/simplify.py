@@ -17,8 +17,8 @@ _MODERATE = 16
 def shorten(graph: Graph, rho: Node, slope: Node) -> Node:
     """A cheaper form of `slope`. At a NaN residual it is still NaN if autograd's is."""
     poisoned = _is_nan_at_nan(graph, slope)
-    algebra = _Algebra(graph, poisoned)
     shorter = {node: node for node in needed_for(graph.steps, [rho])}
+    algebra = _Algebra(graph, set(shorter), poisoned)
     for node in needed_for(graph.steps, [slope]):
         if node not in shorter:
             step = graph.steps[node]
@@ -55,9 +55,9 @@ def _is_nan_at_nan(graph: Graph, result: Node) -> bool:
 class _Algebra:
     """Products, quotients and sums that simplify themselves as they are added to a graph."""
 
-    def __init__(self, graph: Graph, poisoned: bool) -> None:
-        """The result is `poisoned` if it is to be NaN at a NaN residual."""
-        self.graph, self.poisoned = graph, poisoned
+    def __init__(self, graph: Graph, of_rho: set[Node], poisoned: bool) -> None:
+        """The nodes `of_rho` are computed anyway. The result is `poisoned` if it is to be NaN at a NaN residual."""
+        self.graph, self.of_rho, self.poisoned = graph, of_rho, poisoned
         self.zero, self.one = graph.constant(0), graph.constant(1)
         # Branches share their parts, so without these caches the recursions would take exponential time.
         self.product, self.sum = functools.cache(self._product), functools.cache(self._sum)
@@ -109,9 +109,12 @@ class _Algebra:
         (first, a), (second, b) = self._factors(a), self._factors(b)
         if self.one in (a, b):
             return self._scaled(first * second, b if a == self.one else a)
-        for sign, other in (a, b), (b, a):
-            if self.poisoned and self.graph.steps[sign] == Step("sign", (RESIDUAL,)):
+        for one, other in (a, b), (b, a):
+            operator, operands, _ = self.graph.steps[one]
+            if self.poisoned and (operator, operands) == ("sign", (RESIDUAL,)):
                 return self._scaled(first * second, self.graph.apply("times_sign", other, RESIDUAL))
+            if operator == "div" and operands[0] == self.one and one not in self.of_rho:
+                return self._scaled(first * second, self.graph.apply("div", other, operands[1]))
         return self._scaled(first * second, self.graph.apply("mul", a, b))
 
     def _quotient(self, a: Node, b: Node) -> Node:
@@ -123,6 +126,10 @@ class _Algebra:
         divisor, rest = self._factors(b)
         if rest == self.one:
             return self.product(a, self.graph.constant(1 / divisor))
+        factor, rest = self._factors(a)
+        if factor != 1 and rest != self.one and RESIDUAL not in needed_for(self.graph.steps, [b]):
+            # The divisor is mostly one number, so there the constant costs nothing.
+            return self.graph.apply("div", rest, self._scaled(1 / factor, b))
         return self.graph.apply("div", a, b)
 
     def _sum(self, a: Node, b: Node) -> Node:

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
 import torch
+from torch import Tensor
 
-from ...core.arithmetic import as_tensor, sign
+from ...core.arithmetic import Arithmetic, as_tensor, sign
+from ...core.types import Operand
 from ..family import Curve
-from .graph import RESIDUAL, Node, Program, needed_for
+from .graph import RESIDUAL, Node, Program, needed_for, varying
 from .operators import OPERATORS
 
 
@@ -34,70 +36,83 @@ def _assignment(program: Program, node: Node, template: str) -> str:
     return f"{_name(program, node)} = {template.format(*(_name(program, x) for x in program.steps[node].operands))}"
 
 
-def _by_dtype(header: str, test: str, single: list[str], double: list[str]) -> str:
-    body = single if single == double else [f"if {test}:", *_indented(double), "else:", *_indented(single)]
-    return "\n".join([header, *_indented(body), ""])
-
-
-def _torch_lines(program: Program, nodes: Sequence[Node], kept: Iterable[Node]) -> list[str]:
-    """Compute `nodes`, and free each one after its last use unless it is `kept`. A block then stays in the cache."""
-    last_use = {x: node for node in nodes for x in program.steps[node].operands}
-    temporary = set(nodes).difference(kept)
+def _torch_lines(program: Program, nodes: Sequence[Node], kept: Iterable[Node], in_block: bool) -> list[str]:
+    """Compute `nodes`. Those that are not `kept` are freed after their last use, or in a block written over by it."""
+    steps = program.steps
+    last_use = {x: node for node in nodes for x in steps[node].operands}
+    temporary = {x for x in nodes if steps[x].operands}.difference(kept)
+    aliased = {x for node, step in enumerate(steps) if step.operator == "detach" for x in (node, *step.operands)}
+    # Only what depends on the residual is sure to have the block's shape.
+    writable = varying(steps) - aliased if in_block else set()
     lines = []
     for node in nodes:
-        operator, operands, text = program.steps[node]
+        operator, operands, text = steps[node]
+        done = sorted({x for x in operands if x in temporary and last_use[x] == node})
         if operator == "input":
             lines += [] if node == RESIDUAL else [f"{text} = as_tensor(r, {text})"]
-            continue
-        if operator == "constant":
-            text = f"as_tensor(r, {text if math.isfinite(float(text)) else f'float({text!r})'})"
-        lines.append(_assignment(program, node, text or OPERATORS[operator].torch))
-        done = {x for x in operands if x in temporary and last_use[x] == node and program.steps[x].operands}
-        lines += [f"del {_name(program, x)}" for x in sorted(done)]
+        elif operator == "constant":
+            digits = text if math.isfinite(float(text)) else f"float({text!r})"
+            lines += [] if in_block else [_assignment(program, node, f"as_tensor(r, {digits})")]
+        elif writable.intersection(done) and OPERATORS[operator].has_out:
+            out = _name(program, min(writable.intersection(done)))
+            lines.append(_assignment(program, node, OPERATORS[operator].torch.removesuffix(")") + f", out={out})"))
+        else:
+            lines.append(_assignment(program, node, text or OPERATORS[operator].torch))
+        lines += [f"del {_name(program, x)}" for x in done]
     return lines
 
 
-def _torch_body(program: Program) -> list[str]:
+def _torch_body(program: Program, in_block: bool) -> list[str]:
     """What ρ shares with a slope is computed at once, and the rest of each result when it is asked for."""
     needs = [needed_for(program.steps, [result]) for result in program.results]
     inputs = [node for node, step in enumerate(program.steps) if step.operator == "input"]
     shared = sorted({*inputs, *(node for need in needs[1:] for node in need if node in needs[0])})
     own = [[node for node in need if node not in shared] for need in needs]
     used = [*program.results, *(x for nodes in own for node in nodes for x in program.steps[node].operands)]
-    lines = _torch_lines(program, shared, used)
+    lines = _torch_lines(program, shared, used, in_block)
     for i, result in enumerate(program.results):
         value = _name(program, result)
         if RESIDUAL not in needs[i]:
             value += " + torch.zeros_like(r)"
         if any(step.is_foreign for step in program.steps):
             value = f"({value}).to(r.dtype)"
-        lines += [f"def result{i}():", *_indented([*_torch_lines(program, own[i], [result]), f"return {value}"])]
+        body = [*_torch_lines(program, own[i], [result], in_block), f"return {value}"]
+        lines += [f"def result{i}():", *_indented(body)]
     return [*lines, "return " + ", ".join(f"result{i}" for i in range(len(program.results)))]
+
+
+def _defined(program: Program, block_dtype: torch.dtype | None = None) -> Callable[..., Curve]:
+    """The reference's formula, or that of the CPU engine for one dtype, whose constants are made only once."""
+    names: dict[str, object] = {"torch": torch, "as_tensor": as_tensor, "sign": sign}
+    for node, (operator, _, text) in enumerate(program.steps):
+        if block_dtype is not None and operator == "constant":
+            names[_name(program, node)] = torch.tensor(float(text), dtype=block_dtype, device="cpu")
+    body = _torch_body(program, block_dtype is not None)
+    exec("\n".join([f"def formula({_inputs(program)}, ops):", *_indented(body)]), names)
+    return cast(Callable[..., Curve], names["formula"])
 
 
 @functools.lru_cache(maxsize=256)
 def torch_formula(single: Program, double: Program) -> Callable[..., Curve]:
-    # Each dtype has its own function, since closures in two branches of one would share their variables.
-    header = f"def formula({_inputs(single)}, ops):"
-    formulas = []
-    for program in single, double:
-        names: dict[str, object] = {"torch": torch, "as_tensor": as_tensor, "sign": sign}
-        exec("\n".join([header, *_indented(_torch_body(program))]), names)
-        formulas.append(cast(Callable[..., Curve], names["formula"]))
-    for_single, for_double = formulas
+    for_single, for_double = _defined(single), _defined(double)
 
-    def custom(r: torch.Tensor, *others: object) -> Curve:
+    @functools.cache
+    def for_blocks(dtype: torch.dtype) -> Callable[..., Curve]:
+        return _defined(double if dtype == torch.float64 else single, dtype)
+
+    def custom(r: Tensor, *others: Operand | Arithmetic) -> Curve:
+        if not cast(Arithmetic, others[-1]).differentiable:
+            return for_blocks(r.dtype)(r, *others)
         return (for_double if r.dtype == torch.float64 else for_single)(r, *others)
 
     return custom
 
 
 def _triton_body(program: Program) -> list[str]:
-    lines, varying = [], {RESIDUAL}
+    lines, moving = [], varying(program.steps)
     for node, (operator, operands, text) in enumerate(program.steps):
-        if varying.intersection(operands):
-            varying.add(node)
-            operator = "div_steady" if operator == "div" and operands[1] not in varying else operator
+        if operator == "div" and node in moving and operands[1] not in moving:
+            operator = "div_steady"
         if operator == "constant":
             digits = {"inf": "INF", "-inf": "-INF", "nan": "INF - INF"}.get(text, text)
             lines.append(_assignment(program, node, f"tl.full((), {digits}, r.dtype)"))
@@ -108,5 +123,5 @@ def _triton_body(program: Program) -> list[str]:
 
 def triton_source(single: Program, double: Program) -> str:
     """A function that is named `formula`. It makes no use of `HALF`, since a user's formula may cancel."""
-    header = f"def formula({_inputs(single)}, HALF: tl.constexpr):"
-    return _by_dtype(header, "r.dtype == tl.float64", _triton_body(single), _triton_body(double))
+    body = ["if r.dtype == tl.float64:", *_indented(_triton_body(double)), "else:", *_indented(_triton_body(single))]
+    return "\n".join([f"def formula({_inputs(single)}, HALF: tl.constexpr):", *_indented(body), ""])

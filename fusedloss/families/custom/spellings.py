@@ -62,11 +62,12 @@ def _hardtanh(input: Tensor, min_val: Operand, max_val: Operand) -> Tensor:
     return torch.where(input <= min_val, min_val, torch.where(input >= max_val, max_val, input))
 
 
-def _activation(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def either(input: Tensor, inplace: bool = False, **options: Operand) -> Tensor:
-        return input.copy_(function(input.clone(), **options)) if inplace else function(input, **options)
+def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda input, *args, **kwargs: input.copy_(function(input.clone(), *args, **kwargs))
 
-    return either
+
+def _activation(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda input, inplace=False, **options: (_in_place(function) if inplace else function)(input, **options)
 
 
 def _masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
@@ -76,6 +77,8 @@ def _masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
 _RESPELLED: dict[object, Callable[..., Tensor]] = {
     **dict.fromkeys((torch.clamp, torch.clip, Tensor.clamp, Tensor.clip), _clamp),
     **dict.fromkeys((torch.masked_fill, Tensor.masked_fill), _masked_fill),
+    **dict.fromkeys((torch.clamp_, torch.clip_, Tensor.clamp_, Tensor.clip_), _in_place(_clamp)),
+    Tensor.masked_fill_: _in_place(_masked_fill),
     F.softplus: _softplus,
     F.huber_loss: _huber,
     F.smooth_l1_loss: _smooth_l1,
@@ -115,9 +118,50 @@ class Respelling(TorchFunctionMode):
                 "rho must not read a value into Python or NumPy, as float(), .item() and a math function in a helper "
                 "do; use torch's functions, such as torch.log"
             )
-        if func in _FILLS and len(args) > _FILLS[func] and isinstance(value := args[_FILLS[func]], Tensor):
-            return value.clone()
+        if func in _FILLS:
+            value = args[_FILLS[func]] if len(args) > _FILLS[func] else (kwargs or {}).get("fill_value")
+            if isinstance(value, Tensor) and not self.is_constant(value):
+                return value.clone()
         return _RESPELLED.get(func, func)(*args, **(kwargs or {}))
+
+
+class StandIns(Respelling):
+    """Also gets parameters past torch's check of a call's arguments, which comes before any mode.
+
+    In place of a number that check takes only a 0-d tensor without a gradient. So the function is handed such a
+    stand-in for each parameter, and for all that it computes from them alone, and each call gets the real ones back.
+    """
+
+    def __init__(self, is_constant: Callable[[Tensor], bool]) -> None:
+        super().__init__(is_constant)
+        self._real: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        stand_in = x.new_full((), math.nan)
+        self._real[id(stand_in)] = x, stand_in
+        return stand_in
+
+    def real(self, x: object) -> object:
+        return self._real[id(x)][0] if id(x) in self._real else x
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        swaps = any(id(x) in self._real for x in tensors)
+        if swaps and not torch.is_grad_enabled():
+            # An autograd function would have been given the stand-in, and so would lose the parameter's gradient.
+            raise Refusal("rho must not use a parameter both as a number and under no_grad or an autograd function")
+        args, kwargs = tuple(map(self.real, args)), {name: self.real(x) for name, x in kwargs.items()}
+        result = super().__torch_function__(func, types, args, kwargs)
+        if swaps and isinstance(result, Tensor) and result.is_floating_point() and not any(x.dim() for x in tensors):
+            return self.stand_in(result)
+        return result
 
 
 _IN_TORCH: dict[str, Callable[..., Tensor]] = {

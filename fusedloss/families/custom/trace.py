@@ -11,7 +11,7 @@ from ...core.types import Shape
 from .graph import Graph, Program
 from .recorder import Recorder
 from .simplify import shorten
-from .spellings import Refusal, Respelling
+from .spellings import Refusal, Respelling, StandIns
 
 # The residual, and then the parameters, by position.
 Rho = Callable[..., object]
@@ -45,12 +45,22 @@ def _program(rho: Rho, parameters: int, dtype: torch.dtype, shape: Shape) -> Pro
     return graph.program([rho_node, *(shorten(graph, rho_node, slope) for slope in slopes)])
 
 
-def _value(rho: Rho, inputs: Sequence[Tensor], recorder: Recorder) -> Tensor:
-    # It may write to its arguments.
-    copies = [x.clone() for x in inputs]
+def _call(rho: Rho, inputs: Sequence[Tensor], recorder: Recorder) -> object:
+    """It gets copies, since it may write to them."""
     try:
         with Respelling(recorder.is_constant):
-            value = rho(*copies)
+            return rho(*(x.clone() for x in inputs))
+    except TypeError:
+        # It may have put a parameter where torch wants a number.
+        mode = StandIns(recorder.is_constant)
+    arguments = [inputs[0].clone(), *(mode.stand_in(x.clone()) for x in inputs[1:])]
+    with mode:
+        return mode.real(rho(*arguments))
+
+
+def _value(rho: Rho, inputs: Sequence[Tensor], recorder: Recorder) -> Tensor:
+    try:
+        value = _call(rho, inputs, recorder)
     except Refusal:
         raise
     except Exception as error:
