@@ -17,7 +17,7 @@ from . import functional, nn, parallel, selection, special
 from .catalog import FAMILIES
 from .core.checks import FLOATS
 from .features.head import chunks
-from .losses import AdaptiveRobustLoss, CVaRLoss, LinearLoss
+from .losses import AdaptiveRobustLoss, CustomLoss, CVaRLoss, LinearLoss
 from .losses.base import ReducedLoss
 from .testing import Deviation, deviations
 
@@ -85,6 +85,19 @@ def _check_family(name: str, data: Data, backend: str) -> Iterator[Deviation]:
         yield from deviations(function, *inputs, mask=mask, dim=1, backend=backend, upstream=weights)
 
 
+def _every_function(r: Tensor, c: Tensor) -> Tensor:
+    """A ρ that calls each elementary function of a `CustomLoss`. Its terms all rise with |r|, so none cancel."""
+    size = (r / c).abs()
+    near, root = size.clamp(max=1), (size + 0.5).sqrt()
+    bounded = near.sin() - near.cos() + near.erf() + near.expm1() + size.tanh() + size.sigmoid() - (-size).exp() + 3
+    return bounded + size.log1p() + (size + 2).log() + root - root.rsqrt() + torch.where(size < 1, size, size**0.7)
+
+
+def _check_custom(data: Data, backend: str) -> Iterator[Deviation]:
+    c = torch.nn.Parameter(torch.tensor(1.3, dtype=torch.promote_types(data.y_pred.dtype, torch.float32)))
+    yield from _check_module(partial(CustomLoss, _every_function, c=c), data, backend)
+
+
 def _check_cvar(data: Data, backend: str) -> Iterator[Deviation]:
     blank = torch.zeros_like(data.y_pred)
     for mask, tail in ((None, "ceil"), (data.mask, "exact")):
@@ -113,6 +126,7 @@ CHECKS: dict[str, Callable[[Data, str], Iterator[Deviation]]] = {
     **{name: partial(_check_family, name) for name in FAMILIES},
     "adaptive": partial(_check_module, AdaptiveRobustLoss),
     "adaptive_per_row": partial(_check_module, partial(AdaptiveRobustLoss, 0.5, shape=(ROWS, 1))),
+    "custom": _check_custom,
     "cvar": _check_cvar,
     "cvar_of_samples": partial(_check_module, partial(CVaRLoss, 0.4, "huber")),
     "cvar_of_elements": partial(_check_module, partial(CVaRLoss, 0.05, "cauchy", over="element")),

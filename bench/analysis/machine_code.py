@@ -6,6 +6,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, cast
 from unittest import mock
 
@@ -19,6 +20,7 @@ from fusedloss.catalog import FAMILIES
 from fusedloss.kernels import geometry
 from fusedloss.kernels import launch as launcher
 
+from ..suite import contests, textbook
 from . import offline
 
 # An H100 issues about 10 instructions for each byte it moves, so 8 leave the pass bound by memory.
@@ -27,6 +29,8 @@ BUDGET = {torch.float32: 96, torch.bfloat16: 48, torch.float16: 48}
 ADAPTIVE_BUDGET = {torch.float32: 96, torch.bfloat16: 72, torch.float16: 72}
 # Points, boxes and quantile forecasts, each with a family that suits it.
 SHORT_ROWS = [("huber", (20_001, 3)), ("smooth_l1", (20_001, 4)), ("quantile", (301, 24, 9))]
+# The textbook formulas that are also measured as a `CustomLoss`, which may take this many times the instructions.
+CUSTOM, CUSTOM_BUDGET = ("huber", "cauchy", "tukey_biweight"), 1.5
 EXTRAS = ("row mask", "row weights", "column parameters")
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]*)(.*?);", re.MULTILINE)
@@ -106,10 +110,12 @@ def budget(name: str, dtype: torch.dtype) -> int:
 
 _MODULES: dict[str, Callable[..., Callable[..., Tensor]]] = {name: entry.module for name, entry in FAMILIES.items()}
 _MODULES["adaptive"] = fusedloss.AdaptiveRobustLoss
+for _name in CUSTOM:
+    _MODULES[f"custom_{_name}"] = partial(fusedloss.CustomLoss, textbook.RHO[_name], **contests.parameters(_name))  # type: ignore[arg-type]
 
 
 def dense_cost(name: str, dtype: torch.dtype) -> Cost:
-    """For the mean and gradient of a family, or of "adaptive", over a dense vector of odd length."""
+    """For the mean and gradient of one of `_MODULES`, over a dense vector of odd length."""
     y_pred, target = torch.zeros(2, 2**16 + 16, dtype=dtype)[:, : 2**16 + 1]
     return cost(main_launch(_MODULES[name](backend="triton"), y_pred, target))
 
@@ -148,6 +154,20 @@ def report() -> str:
             f"| {name} | {_dtype_name(dtype)} | {found.instructions:.1f} | {budget(name, dtype)} "
             f"| {found.special_functions:.1f} | {found.registers} | {found.spilled_bytes} | {min(found.load_bits)} "
             f"| {min(found.store_bits)} | {found.early_arithmetic} |"
+        )
+    lines += [
+        "",
+        "## `CustomLoss` of the textbook formula",
+        "",
+        "| Family | dtype | Instructions | Times the built-in kernel's | Registers | Spills |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
+    for name, dtype in itertools.product(CUSTOM, BUDGET):
+        found = dense_cost(f"custom_{name}", dtype)
+        lines.append(
+            f"| {name} | {_dtype_name(dtype)} | {found.instructions:.1f} "
+            f"| {found.instructions / dense_cost(name, dtype).instructions:.2f} | {found.registers} "
+            f"| {found.spilled_bytes} |"
         )
     lines += [
         "",

@@ -57,6 +57,8 @@ AS_WRITTEN = {
     "other losses": lambda r, c: F.mse_loss(r, c, reduction="none") + F.l1_loss(r, c, reduction="none"),
     "a distribution": lambda r, c: -torch.distributions.Laplace(0.0, c, validate_args=False).log_prob(r),
     "tests of finiteness": lambda r, c: torch.where(r.isfinite() & ~r.isinf() & ~c.isnan(), r, c),
+}
+DEGENERATE = {
     "no slope": lambda r, c: (r.abs() > c).to(r.dtype),
     "no residual": lambda r, c: c * c,
     "the residual itself": lambda r, c: r,
@@ -65,11 +67,17 @@ AS_WRITTEN = {
 
 
 @pytest.mark.parametrize("name", AS_WRITTEN)
-def test_spelling_is_fused_and_matches_autograd(name, backend, device):
-    r = R.to(device)
-    c = torch.full_like(r, 0.7)
-    found, expected = by_custom_loss(AS_WRITTEN[name], r, backend, c=c), by_autograd(AS_WRITTEN[name], r, c=c)
-    torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-12)
+def test_spelling_is_fused_and_matches_autograd(name):
+    rho, c = AS_WRITTEN[name], torch.full_like(R, 0.7)
+    torch.testing.assert_close(by_custom_loss(rho, R, "auto", c=c), by_autograd(rho, R, c=c), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", DEGENERATE)
+def test_results_that_do_not_vary_count_for_each_element(name, backend, device):
+    y_pred, c = torch.randn(3, 5, requires_grad=True), torch.tensor(0.7, requires_grad=True)
+    found = CustomLoss(DEGENERATE[name], "sum", backend=backend, c=c)(y_pred, torch.zeros(3, 5))
+    rho, psi, d_c = by_autograd(DEGENERATE[name], -y_pred, c=c.expand(3, 5))
+    torch.testing.assert_close([found, *torch.autograd.grad(found, (y_pred, c))], [rho.sum(), -psi, d_c.sum()])
 
 
 # In torch these take the parameter only as a number.

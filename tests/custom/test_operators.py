@@ -22,7 +22,7 @@ FORMULAS = {
     "div by a parameter": lambda r, c: r / c,
     "pow": lambda r, c: r**c,
     "whole powers": lambda r, c: r**5 + r**0 + r**1,
-    "other powers": lambda r, c: r**-3 + 2**c,
+    "other powers": lambda r, c: r**-3 * 2**c,
     "minimum": lambda r, c: torch.minimum(r, c),
     "maximum": lambda r, c: torch.max(r, c),
     "clamp": lambda r, c: r.clamp(-c, c),

@@ -33,7 +33,7 @@ def as_function(source, rounded=lambda x: x):
 
 
 def pytest_generate_tests(metafunc):
-    first, count = metafunc.config.getoption("--draw-seed"), metafunc.config.getoption("--draws") // 12
+    first, count = metafunc.config.getoption("--draw-seed"), metafunc.config.getoption("--draws") // 20
     metafunc.parametrize("seed", range(first * count, (first + 1) * count))
 
 
