@@ -67,7 +67,7 @@ def call(
     linear = layer.checked(hidden, weight, bias, target)
     if isinstance(loss, ReducedLoss) and probes.has_forward_hooks(loss):
         # They may read the prediction, or gather the loss's own sharded parameters.
-        return loss(linear.predict(), target, mask, weights, normalize=normalize)
+        return loss(nn.functional.linear(hidden, weight, bias), target, mask, weights, normalize=normalize)
     family, inputs = posed(loss, linear.blank(), target, mask, weights, normalize)
     if isinstance(loss, ReducedLoss):
         return entry.loss(Call(family, linear, inputs, loss.reduction, loss.backend), loss.group, loss._hint)

@@ -63,6 +63,18 @@ def _wrapped(rank):
             assert torch.equal(model.head.predict(x[:, :3]), whole.head.predict(x[:, :3]))
 
 
+def _mixed_precision(rank):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    torch.manual_seed(0)
+    head, call = fusedloss.LinearLoss(3, 20, fusedloss.CauchyLoss()), draw((60, 20), torch.bfloat16)
+    call |= {name: x.detach().bfloat16().requires_grad_() for name, x in head.named_parameters()}
+    mesh, policy = dist.device_mesh.init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    with in_chunks():
+        fully_shard(head, mesh=mesh, mp_policy=policy)(call["hidden"].float(), call["target"]).backward()
+    assert_same([head.weight.grad.full_tensor().bfloat16()], results(unfused, call, head.loss)[2:3])
+
+
 def _split_by_columns(rank):
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -75,7 +87,7 @@ def _split_by_columns(rank):
 
 def _all(rank):
     with chunks.trying(144):
-        for check in (_group, _wrapped, _split_by_columns):
+        for check in (_group, _wrapped, _mixed_precision, _split_by_columns):
             check(rank)
 
 

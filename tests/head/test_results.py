@@ -44,6 +44,20 @@ def test_the_adaptive_loss(shape, engine, device):
     check(draw(mask=SHAPE), fusedloss.AdaptiveRobustLoss(0.6, 1.4, shape=shape, backend=engine).double())
 
 
+def test_a_custom_loss_that_is_not_finite_at_zero(engine, device):
+    loss = fusedloss.CustomLoss(lambda r, c: c * r.abs().log(), c=learned(1, 20), backend=engine)
+    check(draw(mask=SHAPE, weights=SHAPE), loss, upstream=2.0, tolerance=1e-10)
+
+
+def test_a_custom_loss_that_needs_the_reference():
+    call, loss = draw(mask=SHAPE), fusedloss.CustomLoss(lambda r: torch.lgamma(2 + r * r))
+    with pytest.warns(UserWarning, match="lgamma"), in_chunks(False):
+        found = results(linear_loss, call, loss)
+    assert_same(found, results(unfused, call, loss))
+    with pytest.raises(ValueError, match="backend='triton' cannot"):
+        linear_loss(**call, loss=fusedloss.CustomLoss(lambda r: torch.lgamma(2 + r * r), backend="triton"))
+
+
 @pytest.mark.parametrize("loss", [torch.nn.HuberLoss(delta=0.4), fusedloss.nn.MSELoss(reduction="sum")])
 def test_torch_s_modules(loss):
     def plain(hidden, weight, bias, target, loss):

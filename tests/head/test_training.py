@@ -181,6 +181,41 @@ def test_compile_once_for_any_number_of_rows():
         assert_same(found, results(unfused, call, loss))
 
 
+def test_compile_with_rows_that_depend_on_the_data():
+    def picked(function):
+        def run(hidden, weight, bias, target, loss, rows):
+            index = rows.nonzero()[:, 0]
+            return function(hidden[index], weight, bias, target[index], loss)
+
+        return run
+
+    call, loss, function = draw((40, 20)), fusedloss.CauchyLoss(), compiled(picked(linear_loss))
+    for count in (35, 1, 0):
+        call["rows"] = torch.arange(40) < count
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+            found = results(function, call, loss)
+        assert_same(found, results(picked(unfused), call, loss))
+
+
+@pytest.mark.parametrize("name", ["tied", "learned denominator", "custom", "checkpointed"])
+def test_compile_with(name):
+    call, loss, function = draw((22, 22), mask=(22,)), fusedloss.CauchyLoss(), linear_loss
+    if name == "tied":
+        call["weight"] = call["hidden"]
+    elif name == "learned denominator":
+        call["normalize"] = torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
+    elif name == "custom":
+        loss = fusedloss.CustomLoss(
+            lambda r, c: (c * r).tanh().square(), c=torch.nn.Parameter(torch.tensor(0.3).double())
+        )
+    else:
+        function = functools.partial(checkpoint, linear_loss, use_reentrant=False)
+    with torch.profiler.profile() as trace:
+        found = results(compiled(lambda **call: function(**call)), call, loss, 3.0)
+    assert any(event.name.startswith("fusedloss::linear_") for event in trace.events())
+    assert_same(found, results(unfused, call, loss, 3.0))
+
+
 def test_compile_under_autocast_and_without_gradients():
     call, loss = draw(dtype=torch.float32), fusedloss.WeightedHuberLoss(reduction="sum")
     with torch.autocast("cpu", torch.bfloat16):

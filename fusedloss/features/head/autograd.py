@@ -67,7 +67,10 @@ class Head(torch.autograd.Function):
     def forward(ctx: _Context, call: Call, wanted: list[Name], *variables: Tensor) -> Tensor:
         # Checkpointing is there to save memory between forward and backward, so it gets no early gradients.
         loss, early = walk.evaluate(call, [] if probes.has_saved_tensor_hooks() else wanted)
-        tensors = call.tensors()
+        tensors, normalize = call.tensors(), call.inputs.normalize
+        if isinstance(normalize, Tensor):
+            # A copy, since a saved-tensor hook may round what it is given, and a count must stay exact.
+            call = replace(call, inputs=replace(call.inputs, normalize=normalize.clone()))
         ctx.call, ctx.names, ctx.wanted = call.having(dict.fromkeys(tensors)), list(tensors), wanted
         ctx.early = early or None
         ctx.save_for_backward(*tensors.values())

@@ -45,6 +45,8 @@ def save_memory(layer: Layer) -> bool:
 
     Chunks need those gradients from forward on, and in at least float32.
     """
+    if layer.weight.shape[1] == 0:
+        return False
     wide, held = max(layer.dtype.itemsize, 4), 0
     for x in layer.tensors():
         if x.requires_grad and torch.is_grad_enabled():

@@ -5,26 +5,32 @@ from torch import Tensor
 
 from ...core import probes, watch
 from ...core.hints import Hint
+from ...core.types import Normalize, Value
 from ...families import Family
 from ...fused import operators
 from ...problem.describe import describe
 from ...problem.inputs import Inputs
-from . import autograd
+from . import autograd, chunks
 from .call import Call
 from .layer import Layer
 
+# The layer's tensors, and then the values of the inputs from `target` on.
+_Values = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, Normalize, *tuple[Value, ...]]
 
-def is_possible(call: Call) -> bool:
-    """Whether the call is being compiled, and an engine will be there to run it."""
+
+def is_wanted(call: Call) -> bool:
+    """Whether the call is being compiled, an engine will be there to run it, and chunks may save memory."""
     if not torch.compiler.is_compiling() or probes.is_recorded() or probes.is_transformed():
         return False
-    tensors = call.layer.tensors() + call.inputs.tensors()
+    # This import is slow, and the compiler has made it already.
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
     return (
         call.backend != "torch"
         and not call.family.unsupported
         and call.layer.hidden.device.type in ("cpu", "cuda")
-        and call.inputs.target.numel() > 0
-        and all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
+        and all(type(x) in (Tensor, torch.nn.Parameter) for x in call.layer.tensors() + call.inputs.tensors())
+        and guard_or_true(chunks.save_memory(call.layer))
     )
 
 
@@ -38,12 +44,12 @@ def loss(call: Call) -> Tensor:
 
 @operators.operation("head")
 def _run(
-    values: list,
+    values: _Values,
     hint: Hint,
     apply: operators.Apply,
     key: str,
     dtype: str,
-    settings: tuple,
+    settings: tuple[str, bool],
     reduction: str,
     backend: str,
     divides_by_weights: bool,

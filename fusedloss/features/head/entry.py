@@ -44,16 +44,20 @@ def _loss(call: Call, group: Group, hint: Hint | None) -> Tensor:
         return subclasses.unwrapped(unwrapped, outer)
 
     problem = dispatch.check(family, inputs, reduction, None, backend)
-    if layer.hidden.numel() > 0 and chunks.save_memory(layer):
-        if compiled.is_possible(call):
-            return _alone(call, problem)
-        if probes.is_eager() and all(map(probes.is_plain, layer.tensors() + inputs.tensors())):
-            # Selective checkpointing would keep each chunk's product, and with them the whole prediction.
-            with probes.uncached():
-                if isinstance(plan := call.route(), Plan):
-                    with dispatch.shown(plan, inputs, backend, f"linear_{family.name}"):
-                        return _alone(call, problem) if group is None else _across(call, problem, group)
-    return calls.loss(family, replace(inputs, y_pred=layer.predict()), reduction, None, group, backend, hint)
+    if compiled.is_wanted(call):
+        return _alone(call, problem)
+    if (
+        probes.is_eager()
+        and chunks.save_memory(layer)
+        and all(map(probes.is_plain, layer.tensors() + inputs.tensors()))
+    ):
+        # Selective checkpointing would keep each chunk's product, and with them the whole prediction.
+        with probes.uncached():
+            if isinstance(plan := call.route(), Plan):
+                with dispatch.shown(plan, inputs, backend, f"linear_{family.name}"):
+                    return _alone(call, problem) if group is None else _across(call, problem, group)
+    y_pred = torch.nn.functional.linear(layer.hidden, layer.weight, layer.bias)
+    return calls.loss(family, replace(inputs, y_pred=y_pred), reduction, None, group, backend, hint)
 
 
 def _solve(call: Call, inputs: Inputs) -> Tensor:
@@ -61,7 +65,7 @@ def _solve(call: Call, inputs: Inputs) -> Tensor:
     run, given = compiled.loss if torch.compiler.is_compiling() else autograd.loss, inputs.normalize
     if not isinstance(given, Tensor):
         return run(replace(call, inputs=inputs))
-    result = run(replace(call, inputs=replace(inputs, normalize=given.detach().clone())))
+    result = run(replace(call, inputs=replace(inputs, normalize=given.detach())))
     if not given.requires_grad:
         return result
     # The walk takes the denominator as fixed. A factor of exactly 1 carries its gradient.

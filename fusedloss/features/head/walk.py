@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ... import dispatch
 from ...core.types import Shape
 from ...cpu import blocks
 from ...fused.plans import Groups, Plan
@@ -140,6 +141,10 @@ def of_weights(call: Call, mean: Tensor) -> Tensor:
 
 def evaluate(call: Call, wanted: Sequence[Name]) -> tuple[Tensor, list[Tensor]]:
     """The loss, and the wanted gradients for an upstream value of 1."""
+    if call.layer.hidden.numel() == 0 or call.inputs.target.numel() == 0:
+        # Only a compiled graph, whose sizes may depend on the data, comes here with nothing to do.
+        dtype = dispatch.check(call.family, call.inputs, call.reduction, None, call.backend).result_dtype
+        return call.layer.hidden.new_zeros((), dtype=dtype), [_blank_gradient(call, name).zero_() for name in wanted]
     totals = {name: _blank_gradient(call, name) for name in wanted if name != "weights" or not call.divides_by_weights}
     loss = _Walk(call, totals).run()
     return loss, [totals[name] if name in totals else of_weights(call, loss) for name in wanted]
