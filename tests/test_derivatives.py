@@ -21,6 +21,7 @@ def variables(*tensors):
 
 
 @pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"dim": 1}], ids=str)
+@pytest.mark.parametrize("backend", ["torch", "auto", pytest.param("triton", marks=pytest.mark.slow)])
 def test_gradcheck(family, options, backend):
     inputs = variables(
         [[0.3, -2.0], [0.9, 4.0]], [[0.1], [-0.2]], [1.5, 0.5], *([[p], [p * 1.2]] for p in usual(family))

@@ -83,6 +83,7 @@ def test_layouts(shape, layout, engine):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("dim", [None, 0, 1, (1, 2, 3), (0, 2, 3), (0, 1), -1])
+@pytest.mark.parametrize("engine", ["auto", pytest.param("triton", marks=pytest.mark.slow)])
 def test_every_reduction_with_parameters_per_channel(dim, channels_last, engine, small_tiles):
     y_pred, target = torch.randn(2, 5, 3, 4, 9)
     if channels_last:
