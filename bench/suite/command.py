@@ -37,7 +37,10 @@ def starting_point(kind: str, full: bool, keep: Path | None) -> report.Run:
         return run
     if not (saved := keep / f"{kind}.json").exists():
         raise ValueError(f"--keep needs a folder that holds {saved.name}, got {keep}")
-    earlier = report.load(saved)
+    try:
+        earlier = report.load(saved)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"--keep cannot read {saved}, which this version of the benchmarks did not write") from error
     if earlier.machine != run.machine:
         there, here = (". ".join(r.machine.values()) for r in (earlier, run))
         raise ValueError(f"--keep would mix machines. {saved} is from {there}, and this is {here}")

@@ -80,3 +80,11 @@ def test_without_its_extra_it_says_what_to_install(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         entry.main()
     assert capsys.readouterr().err == 'This needs scipy. Install with: pip install -e ".[bench]"\n'
+
+
+@pytest.mark.parametrize("text", [None, "", '{"results": [{"case": {"age": 1}}]}'])
+def test_keep_refuses_a_folder_with_no_readable_run(text, bench, tmp_path, capsys):
+    if text is not None:
+        (tmp_path / "cpu.json").write_text(text)
+    assert bench("cauchy", keep=tmp_path) == pytest.ExitCode.USAGE_ERROR
+    assert capsys.readouterr().err.startswith("--keep")
