@@ -123,3 +123,18 @@ def test_uncached_hides_operators_only_from_a_mode_beside_saved_tensor_hooks():
     assert counted() > 0
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
         assert counted() == 0
+
+
+def test_a_dispatch_mode_sees_operators_and_is_left_unwrapped():
+    seen = []
+
+    class Mode(probes.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args)
+
+    with Mode():
+        X.exp()
+    assert seen == [torch.ops.aten.exp.default] and isinstance(seen[0], probes.Overload)
+    # torch's wrapper imports the compiler when it is first called.
+    assert not hasattr(Mode.__torch_dispatch__, "__wrapped__")

@@ -195,3 +195,60 @@ for loss in pickle.loads(sys.stdin.buffer.read()), fusedloss.CustomLoss(lambda r
     stored = pickle.dumps(CustomLoss(lambda r, c: c * r * r, c=3.0))
     done = subprocess.run([sys.executable, "-c", script], input=stored, capture_output=True, check=True)
     assert done.stdout.decode().splitlines() == ["[3.0, 3.0] False", "[5.0, 5.0] False"]
+
+
+def test_samples_count_an_element_of_weight_0_but_none_that_is_masked(backend, device):
+    target, weights = torch.tensor([[0, 1.0, 2], [4, 0, 0.5]]), torch.tensor([[1, 0, 2.0], [1, 1, 0]])
+    y_pred, mask = torch.zeros(2, 3, requires_grad=True), target != 0
+    loss, samples = CustomLoss(pole, backend=backend, c=0.7)(y_pred, target, mask, weights, return_samples=True)
+    terms = pole(torch.where(mask, target - y_pred, 1), 0.7) * mask
+    torch.testing.assert_close(samples, terms.detach().sum(1) / 2)
+    torch.testing.assert_close(gradients(loss, y_pred), gradients((terms * weights).sum() / 3, y_pred))
+
+
+def test_as_the_base_of_a_norm(backend, device):
+    y_pred, target, mask = torch.randn(9, 3, requires_grad=True), torch.randn(9, 3), torch.arange(9) > 1
+    target[0], target[1], c = y_pred[0].detach(), math.nan, torch.tensor(0.7, requires_grad=True)
+    found = fusedloss.NormLoss(CustomLoss(pole, c=c), backend=backend)(y_pred, target, mask)
+    expected = pole((target[2:] - y_pred[2:]).norm(dim=1), c).mean()
+    torch.testing.assert_close(gradients(found, y_pred, c), gradients(expected, y_pred, c))
+
+
+def test_an_exact_hit_of_a_norm_has_no_gradient_though_the_slope_is_infinite(backend, device):
+    y_pred, target = torch.zeros(2, 2, requires_grad=True), torch.tensor([[0, 0], [0, 4.0]])
+    found = fusedloss.NormLoss(CustomLoss(torch.sqrt), reduction="sum", backend=backend)(y_pred, target)
+    torch.testing.assert_close(gradients(found, y_pred), [torch.tensor(2.0), torch.tensor([[0, 0], [0, -0.25]])])
+
+
+def test_as_the_base_of_a_trimmed_loss(backend, device):
+    y_pred, target = torch.zeros(4, requires_grad=True), torch.tensor([0.5, 0, -2, 3])
+    c = torch.tensor(0.7, requires_grad=True)
+    loss = fusedloss.TrimmedLoss(0.25, CustomLoss(lambda r, c: c / r.abs() - 1, c=c), over="element", backend=backend)
+    expected = (c / (target - y_pred)[[0, 2, 3]].abs() - 1).mean()
+    torch.testing.assert_close(gradients(loss(y_pred, target), y_pred, c), gradients(expected, y_pred, c))
+
+
+def test_as_the_loss_of_a_linear_head(backend, device):
+    head = fusedloss.LinearLoss(3, 4, CustomLoss(berhu, backend=backend, c=nn.Parameter(torch.tensor(0.7))))
+    hidden, target, variables = torch.randn(6, 3), torch.randn(6, 4), list(head.parameters())
+    expected = berhu(target - head.predict(hidden), head.loss.c).mean()
+    torch.testing.assert_close(gradients(head(hidden, target), *variables), gradients(expected, *variables))
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_kernels_run_under_compile_with_their_eager_bits(compiler, device):
+    torch.compiler.reset()
+    loss = pickle.loads(pickle.dumps(CustomLoss(student, backend="triton", log_scale=0.0, nu=3.0)))
+    y_pred, target, log_scale = (torch.randn(50, requires_grad=True) for _ in range(3))
+    compiled = torch.compile(loss, fullgraph=True, backend=compiler)
+    found, expected = (gradients(f(y_pred, target, log_scale=log_scale), y_pred, log_scale) for f in (compiled, loss))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_under_compile_an_unsupported_operator_is_traced_unless_the_kernels_must_run():
+    torch.compiler.reset()
+    r = torch.randn(5)
+    auto, kernels = (CustomLoss(torch.atan, backend=backend) for backend in ("auto", "triton"))
+    torch.testing.assert_close(torch.compile(auto, fullgraph=True, backend="aot_eager")(0 * r, r), r.atan().mean())
+    with pytest.raises(ValueError, match="atan"):
+        torch.compile(kernels, fullgraph=True, backend="aot_eager")(0 * r, r)

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -34,10 +35,11 @@ def as_function(source, rounded=lambda x: x):
 
 def pytest_generate_tests(metafunc):
     first, count = metafunc.config.getoption("--draw-seed"), metafunc.config.getoption("--draws") // 20
-    metafunc.parametrize("seed", range(first * count, (first + 1) * count))
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(first * count, (first + 1) * count))
 
 
-def test_random_formula_matches_autograd(seed, backend, device):
+def check(seed, backend):
     draw, dtype = random.Random(seed), torch.float64 if seed % 4 == 0 else torch.float32
     shared = formula(draw, 2).replace("shared", "r")
     source = f"def rho(r, a, b, c):\n shared = {shared}\n return {formula(draw, 4)} + {formula(draw, 2)} * shared"
@@ -58,3 +60,13 @@ def test_random_formula_matches_autograd(seed, backend, device):
     allowed = 30 * spread + 30 * eps * (expected.abs() + 1)
     assert expected.isfinite().all() and (allowed < 1e4 * eps * (expected.abs() + 1)).double().mean() > 0.9, source
     assert ((torch.stack(found) - expected).abs() <= allowed).all(), source
+
+
+def test_random_formula_matches_autograd(seed, backend, device):
+    check(seed, backend)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("other_seed", range(1000, 1004))
+def test_random_formula_matches_autograd_as_compiled_code(other_seed, device):
+    check(other_seed, "triton")
