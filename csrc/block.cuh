@@ -1,4 +1,4 @@
-// The shape of every block, and what its threads compute together.
+// The shape of a full block, and what the threads of a block of any power of two up to that compute together.
 //
 // The collectives leave their shared memory in use when they return. Put a barrier between two calls of the same one.
 #pragma once
@@ -31,23 +31,17 @@ __device__ T shuffle_xor(T value, int distance) {
   return value;
 }
 
-// Combines the threads' values in a fixed order. Only thread 0 gets the result.
-template <class T, class Combine>
-__device__ T block_reduce(T value, Combine combine) {
-  __shared__ T of_warp[kWarps];
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value = combine(value, shuffle_xor(value, distance));
-  if (lane_index() == 0) of_warp[warp_index()] = value;
-  __syncthreads();
-  if (warp_index() == 0) {
-    value = of_warp[lane_index() % kWarps];
-    for (int distance = kWarps / 2; distance > 0; distance /= 2) value = combine(value, shuffle_xor(value, distance));
-  }
-  return value;
-}
-
+// Adds the threads' values in a fixed order. Every thread gets the result.
 template <class T>
 __device__ T block_sum(T value) {
-  return block_reduce(value, [](const T& a, const T& b) { return a + b; });
+  __shared__ T of_warp[kWarps];
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value = value + shuffle_xor(value, distance);
+  if (lane_index() == 0) of_warp[warp_index()] = value;
+  __syncthreads();
+  const unsigned warps = blockDim.x / kWarpSize;
+  value = of_warp[lane_index() & (warps - 1)];
+  for (int distance = warps / 2; distance > 0; distance /= 2) value = value + shuffle_xor(value, distance);
+  return value;
 }
 
 // The sum of the values of all threads with a lower index.

@@ -10,6 +10,16 @@ namespace fusedloss {
 
 using Count = unsigned long long;  // The 64-bit type that CUDA's atomics and shuffles are declared for.
 
+template <class T>
+__host__ __device__ T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+__host__ __device__ T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
 // Items are stored as Bits and compared as Real, which is also the type of the selected value.
 template <class BitsType, class RealType, class KeyType, int kStoredFractionBits>
 struct Format {

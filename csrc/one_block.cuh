@@ -1,44 +1,35 @@
-// The whole selection of a short input, in one launch of one block.
+// The radix select by one block for each row: all of a middling row's selection, and the end of a long one's.
 #pragma once
 
-#include "radix.cuh"
-#include "tail.cuh"
+#include "candidates.cuh"
 
 namespace fusedloss {
 
-struct SumAndNans {
-  Sum sum;
-  Count nans;
-
-  __device__ SumAndNans operator+(const SumAndNans& other) const { return {sum + other.sum, nans + other.nans}; }
-};
+// Each level has a fixed cost for every warp, so a shorter row gets fewer of them and shares its SM with more rows.
+inline unsigned block_size_for(Count length) {
+  unsigned threads = kThreads;
+  while (threads > 128 && length <= threads * 8) threads /= 2;
+  return threads;
+}
 
 template <class F>
-FUSEDLOSS_KERNEL select_in_one_block(Problem<F> problem) {
-  using Real = typename F::Real;
-  __shared__ unsigned bins[kBins];
-  if (problem.items.length() == 0) {
-    if (threadIdx.x == 0) conclude(problem, Boundary::at(-INFINITY, 0, 0, {}));
-    return;
+FUSEDLOSS_KERNEL select_in_one_block(Batch<F> batch, Workspace<F> workspace, unsigned partition_blocks) {
+  __shared__ Candidates<F> candidates;
+  Radix<F>& radix = candidates.radix;
+  const Count row = blockIdx.x;
+  candidates.find(batch, workspace, row);
+
+  Extent<F> extent = {};
+#pragma unroll 1
+  for (int level = 0; level < Candidates<F>::kLastLevel; ++level) {
+    const Extent<F> of_thread = candidates.count_level(Share::alone(), level);
+    if (level == 0) extent = block_sum(of_thread);
+    radix.pick_digits(level);
   }
-
-  const Count rank = tail_size(problem).rank;
-  const Search search = search_in_block(problem.items, rank, bins);
-  const Real threshold = item_of<F>(search.prefix);
-  OrderedSum<F> sum;
-  bool saw_nan = false;
-  const auto add_if_above = [&](typename F::Bits bits) {
-    const Real item = F::decode(bits);
-    saw_nan |= item != item;
-    if (item > threshold) sum.add(item);
-  };
-  problem.items.sweep(Share::alone(), add_if_above, [&] { sum.close_tile(); });
-  sum.close_tile();
-
-  const SumAndNans total = block_sum(SumAndNans{sum.total(), saw_nan});
-  if (threadIdx.x != 0) return;
-  const Boundary boundary = Boundary::at(threshold, rank - search.rank, search.matching, total.sum);
-  conclude(problem, total.nans ? Boundary::nan() : boundary);
+  const Integer128 sum = candidates.count_last_level(Share::alone(), extent);
+  radix.pick_digits(Candidates<F>::kLastLevel);
+  const auto count_of = [&](int histogram, unsigned bin) { return radix.bins[histogram][bin]; };
+  candidates.finish(batch, workspace, row, partition_blocks, extent, sum, count_of);
 }
 
 }  // namespace fusedloss

@@ -1,4 +1,5 @@
-// The steps of a radix select, which fixes the threshold's key one digit at a time from the most significant.
+// The steps of a radix select, which fixes a key one digit at a time from the most significant.
+// It runs two searches at once, for the two ends of a window or of a bracket, so that they share each read.
 #pragma once
 
 #include "span.cuh"
@@ -11,19 +12,22 @@ constexpr int kBins = 1 << kDigitBits;
 template <class F>
 constexpr int kLevels = (F::kBits + kDigitBits - 1) / kDigitBits;
 
-// What is known after some digits. After the last, `prefix` is the threshold's key and `matching` counts its ties.
+constexpr int kHigh = 0, kLow = 1, kEnds = 2;
+
+// What is known after some digits. After the last, `prefix` is the key and `matching` counts its ties.
 struct Search {
   Count prefix;    // The digits found so far, in place, with zeros below them.
-  Count rank;      // The threshold's rank among the keys that begin with them.
+  Count rank;      // The key's rank among those that begin with them, or 0 if the key was known from the start.
   Count matching;  // How many keys do.
 
   __device__ static Search for_rank(Count rank) { return {0, rank, 0}; }
+  __device__ static Search known(Count key, Count ties) { return {key, 0, ties}; }
+  __device__ bool is_needed() const { return rank != 0; }
 };
 
 template <class F>
 __device__ int digit_shift(int level) {
-  const int shift = F::kBits - (level + 1) * kDigitBits;
-  return shift > 0 ? shift : 0;
+  return larger(F::kBits - (level + 1) * kDigitBits, 0);
 }
 
 // The bits of a key that the digits before `level` leave open.
@@ -33,61 +37,76 @@ __device__ typename F::Key undecided_bits(int level) {
   return level == 0 ? ~Key{0} : (Key{1} << digit_shift<F>(level - 1)) - 1;
 }
 
-// Counts, in shared `bins`, the digit at `level` of the keys that match the search. `visit` sees every key.
-template <class F, class Visit>
-__device__ __forceinline__ void count_digits(Span<F> items, Share share, Search search, int level, unsigned* bins,
-                                             Visit visit) {
-  using Key = typename F::Key;
-  for (unsigned bin = threadIdx.x; bin < kBins; bin += kThreads) bins[bin] = 0;
-  __syncthreads();
-
-  const Key prefix = static_cast<Key>(search.prefix);
-  const Key undecided = undecided_bits<F>(level);
-  const int shift = digit_shift<F>(level);
-  items.sweep(share, [&](typename F::Bits bits) {
-    const Key key = F::key_of(bits);
-    visit(key);
-    if ((key & ~undecided) == prefix) atomicAdd(&bins[(key & undecided) >> shift], 1u);
-  });
-  __syncthreads();
-}
-
-// Extends the search by the digit whose bin holds its rank. Every thread gets the result.
-template <class F, class CountOfBin>
-__device__ Search pick_digit(Search search, int level, CountOfBin count_of_bin) {
-  __shared__ Search picked;
-  constexpr int kBinsPerThread = kBins / kThreads;
-  const unsigned top_bin = kBins - 1 - threadIdx.x * kBinsPerThread;
-  Count counts[kBinsPerThread];
-  Count total = 0;
-#pragma unroll
-  for (int i = 0; i < kBinsPerThread; ++i) {
-    counts[i] = count_of_bin(top_bin - i);
-    total += counts[i];
-  }
-
-  Count higher = block_sum_before(total);
-#pragma unroll
-  for (int i = 0; i < kBinsPerThread; ++i) {
-    if (higher < search.rank && search.rank <= higher + counts[i]) {
-      picked = {search.prefix | Count{top_bin - i} << digit_shift<F>(level), search.rank - higher, counts[i]};
-    }
-    higher += counts[i];
-  }
-  __syncthreads();
-  return picked;
-}
-
-// The whole search, by one block with kBins shared `bins`. `rank` is from 1 to the number of items.
+// It lives in shared memory. One thread sets the searches, and after a barrier the whole block calls the methods.
 template <class F>
-__device__ __forceinline__ Search search_in_block(Span<F> items, Count rank, unsigned* bins) {
-  Search search = Search::for_rank(rank);
-#pragma unroll 1
-  for (int level = 0; level < kLevels<F>; ++level) {
-    count_digits(items, Share::alone(), search, level, bins, [](typename F::Key) {});
-    search = pick_digit<F>(search, level, [&](unsigned bin) { return bins[bin]; });
+struct Radix {
+  using Key = typename F::Key;
+
+  Search searches[kEnds];
+  unsigned bins[kEnds][kBins];
+
+  __device__ bool is_searching() const { return searches[kHigh].is_needed() || searches[kLow].is_needed(); }
+
+  // While their digits agree, as a median's nearly always do, both searches use the high one's histogram.
+  __device__ int histogram_of(int end, int level) const {
+    if (end == kHigh || !searches[kHigh].is_needed()) return end;
+    const auto difference = static_cast<Key>(searches[kHigh].prefix ^ searches[kLow].prefix);
+    return difference & ~undecided_bits<F>(level) ? kLow : kHigh;
   }
-  return search;
-}
+
+  __device__ bool has_histogram(int end, int level) const {
+    return searches[end].is_needed() && histogram_of(end, level) == end;
+  }
+
+  // Counts in `bins` the digit at `level` of the keys that match each search. `visit` sees every key.
+  template <class Items, class Visit>
+  __device__ __forceinline__ void count_digits(const Items& items, Share share, int level, Visit visit) {
+    const bool counts_high = has_histogram(kHigh, level), counts_low = has_histogram(kLow, level);
+    for (unsigned bin = threadIdx.x; bin < kBins; bin += share.threads) bins[kHigh][bin] = bins[kLow][bin] = 0;
+    __syncthreads();
+
+    const Key high = static_cast<Key>(searches[kHigh].prefix), low = static_cast<Key>(searches[kLow].prefix);
+    const Key undecided = undecided_bits<F>(level);
+    const int shift = digit_shift<F>(level);
+    items.sweep(share, [&](typename F::Bits bits) {
+      const Key key = F::key_of(bits);
+      visit(key);
+      const bool is_high = counts_high && (key & ~undecided) == high;
+      const bool is_low = counts_low && (key & ~undecided) == low;
+      if (is_high || is_low) atomicAdd(&bins[is_low ? kLow : kHigh][(key & undecided) >> shift], 1u);
+    });
+    __syncthreads();
+  }
+
+  // Extends each search by the digit whose bin holds its rank. `count_of(histogram, bin)` gives the counts.
+  template <class CountOf>
+  __device__ __forceinline__ void pick_digits(int level, CountOf count_of) {
+    const unsigned width = kBins / blockDim.x;
+    const unsigned top_bin = kBins - 1 - threadIdx.x * width;
+#pragma unroll 1
+    for (int end = 0; end < kEnds; ++end) {
+      const Search search = searches[end];
+      if (!search.is_needed()) continue;
+      const int histogram = histogram_of(end, level);
+      // Each thread starts at another place in its bins, which spreads a warp over the banks of shared memory.
+      Count total = 0;
+#pragma unroll 4
+      for (unsigned i = 0; i < width; ++i) total += count_of(histogram, top_bin - ((threadIdx.x + i) & (width - 1)));
+
+      Count higher = block_sum_before(total);
+      if (higher < search.rank && search.rank <= higher + total) {
+        unsigned bin = top_bin;
+        while (higher + count_of(histogram, bin) < search.rank) higher += count_of(histogram, bin--);
+        const Count prefix = search.prefix | Count{bin} << digit_shift<F>(level);
+        searches[end] = {prefix, search.rank - higher, count_of(histogram, bin)};
+      }
+      __syncthreads();
+    }
+  }
+
+  __device__ __forceinline__ void pick_digits(int level) {
+    pick_digits(level, [&](int histogram, unsigned bin) { return bins[histogram][bin]; });
+  }
+};
 
 }  // namespace fusedloss

@@ -1,10 +1,10 @@
 // The host side: the C interface, and the launches behind it.
 #include "select.h"
 
-#include <algorithm>
-
 #include "many_blocks.cuh"
 #include "one_block.cuh"
+#include "partition.cuh"
+#include "short_rows.cuh"
 
 #define RETURN_IF_FAILED(call)                \
   do {                                        \
@@ -15,35 +15,77 @@
 namespace fusedloss {
 namespace {
 
-template <class... Arguments>
-cudaError_t launch(void (*kernel)(Arguments...), unsigned blocks, cudaStream_t stream, Arguments... arguments) {
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(blocks);
-  config.blockDim = dim3(kThreads);
-  config.stream = stream;
-  return cudaLaunchKernelEx(&config, kernel, arguments...);
+struct Launch {
+  Count blocks;
+  unsigned threads;
+  cudaStream_t stream;
+
+  template <class... Arguments>
+  cudaError_t operator()(void (*kernel)(Arguments...), Arguments... arguments) const {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(static_cast<unsigned>(blocks));
+    config.blockDim = dim3(threads);
+    config.stream = stream;
+    return cudaLaunchKernelEx(&config, kernel, arguments...);
+  }
+};
+
+// A few rows share one wave of blocks. Many would fill it unevenly, so they are cut into about four waves.
+Count blocks_per_row(Count rows, int sms) {
+  const Count resident = sms * kBlocksPerSm;
+  return 4 * rows <= resident || rows == 1 ? resident / rows : (4 * resident + rows - 1) / rows;
 }
 
 template <class F>
-cudaError_t queue_selection(Problem<F> problem, void* memory, cudaStream_t stream) {
-  const Count length = problem.items.length();
-  if (length <= kOneBlockMax) return launch(select_in_one_block<F>, 1, stream, problem);
-  if (!memory || reinterpret_cast<uintptr_t>(memory) % alignof(State<F>)) return cudaErrorInvalidValue;
-
+cudaError_t queue_long_rows(Method method, Batch<F> batch, Workspace<F> workspace, void* memory, cudaStream_t stream) {
   int device = 0, sms = 0;
   RETURN_IF_FAILED(cudaGetDevice(&device));
   RETURN_IF_FAILED(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device));
-  const Count resident = std::min(sms * kBlocksPerSm, kBlocksMax);
-  const auto blocks = static_cast<unsigned>(std::min(resident, problem.items.tiles()));
+  const auto blocks = static_cast<unsigned>(smaller<Count>(blocks_per_row(batch.rows, sms), workspace.blocks_max()));
+  const auto for_each_row = [&](Count turns) { return Launch{batch.rows * turns, kThreads, stream}; };
 
-  const auto workspace = Workspace<F>::carve(memory, length);
-  if (workspace.capacity) {
-    RETURN_IF_FAILED(launch(draw_sample<F>, kSampleSize / kThreads, stream, problem, workspace));
-    RETURN_IF_FAILED(launch(partition<F>, kPivots + blocks, stream, problem, workspace));
-  } else {
-    RETURN_IF_FAILED(cudaMemsetAsync(workspace.state, 0, sizeof(State<F>), stream));
+  if (method == Method::kBracketThenOneBlock) {
+    RETURN_IF_FAILED(for_each_row(1)(choose_from_small_sample<F>, batch, workspace));
+    RETURN_IF_FAILED(for_each_row(blocks)(partition<F>, batch, workspace, 0u, blocks));
+    return for_each_row(1)(select_in_one_block<F>, batch, workspace, blocks);
   }
-  return launch(select_among_candidates<F>, kLevels<F> * blocks + 1, stream, problem, workspace, blocks);
+  if (method == Method::kBracketThenManyBlocks) {
+    RETURN_IF_FAILED(for_each_row(kLargeSampleBlocks)(draw_large_sample<F>, batch, workspace));
+    RETURN_IF_FAILED(for_each_row(kEnds + blocks)(partition<F>, batch, workspace, unsigned{kEnds}, blocks));
+  } else {
+    RETURN_IF_FAILED(cudaMemsetAsync(memory, 0, workspace.bytes(), stream));
+  }
+  return for_each_row(kLevels<F> * blocks + 1)(select_in_many_blocks<F>, batch, workspace, blocks);
+}
+
+template <class F>
+cudaError_t queue_selection(Batch<F> batch, int brackets, void* memory, cudaStream_t stream) {
+  const Method method = method_for(batch.rows, batch.length);
+  if (method == Method::kTeams) {
+    const unsigned lanes = team_size_for(batch.length);
+    const Count blocks = (Count{batch.rows} * lanes + kShortRowThreads - 1) / kShortRowThreads;
+    return Launch{blocks, kShortRowThreads, stream}(select_in_teams<F>, batch, lanes);
+  }
+  const Workspace<F> workspace(memory, batch.rows, batch.length, brackets);
+  if (method == Method::kOneBlock) {
+    return Launch{batch.rows, block_size_for(batch.length), stream}(select_in_one_block<F>, batch, workspace, 0u);
+  }
+  if (!memory || reinterpret_cast<uintptr_t>(memory) % sizeof(uint4)) return cudaErrorInvalidValue;
+  return queue_long_rows(method, batch, workspace, memory, stream);
+}
+
+// Only a trim at both ends can have two brackets that hold items.
+int brackets_of(const fusedloss_window& window) {
+  const auto may_drop = [](const fusedloss_fraction& fraction) { return fraction.address || fraction.value != 0; };
+  return window.kind == FUSEDLOSS_TRIM && may_drop(window.upper) && may_drop(window.lower) ? 2 : 1;
+}
+
+bool is_valid(const fusedloss_window* window) {
+  return window && window->kind >= FUSEDLOSS_TAIL && window->kind <= FUSEDLOSS_MEDIAN && window->k >= 0;
+}
+
+bool is_valid(int64_t rows, int64_t length) {
+  return rows >= 0 && rows <= INT32_MAX && static_cast<Count>(length) <= kItemsMax / larger<int64_t>(rows, 1);
 }
 
 // Calls `use` with an object of the format's type.
@@ -70,30 +112,34 @@ int fusedloss_probe(void) {
 
 const char* fusedloss_error_text(int status) { return cudaGetErrorString(static_cast<cudaError_t>(status)); }
 
-int64_t fusedloss_workspace_bytes(int64_t length, int format) {
-  return with_format(format, Count{0}, [&](auto tag) { return Workspace<decltype(tag)>::bytes_for(length); });
+int64_t fusedloss_workspace_bytes(int64_t rows, int64_t length, int format, const fusedloss_window* window) {
+  if (!is_valid(window) || !is_valid(rows, length)) return 0;
+  return with_format(format, Count{0}, [&](auto tag) {
+    return Workspace<decltype(tag)>(nullptr, rows, length, brackets_of(*window)).bytes();
+  });
 }
 
-int64_t fusedloss_sample_positions(int64_t length, int64_t* positions) {
-  if (length < static_cast<int64_t>(kBracketMin)) return 0;
-  for (unsigned index = 0; positions && index < kSampleSize; ++index) positions[index] = sample_position(index, length);
-  return kSampleSize;
+int64_t fusedloss_sample_positions(int64_t rows, int64_t length, int64_t* positions) {
+  const unsigned size = sample_size_for(method_for(rows, length));
+  for (unsigned index = 0; positions && index < size; ++index) positions[index] = sample_position(index, size, length);
+  return size;
 }
 
-int fusedloss_select(const void* items, int64_t length, int format, const double* count, double alpha,
-                     double alpha_error, int64_t k, int exact, int mean, void* value, double* cut, void* workspace,
-                     void* stream) {
-  const bool tail_is_valid = k > 0 || (k == 0 && alpha > 0 && alpha <= 1);
-  if (!tail_is_valid || static_cast<Count>(length) > kLengthMax || (length && !items) || !value || !cut) {
-    return cudaErrorInvalidValue;
-  }
+int fusedloss_select(const void* items, int64_t rows, int64_t length, int format, const double* counts,
+                     const fusedloss_window* window, void* values, double* cuts, void* workspace, void* stream) {
+  if (!is_valid(window) || !is_valid(rows, length)) return cudaErrorInvalidValue;
+  if (rows == 0) return cudaSuccess;
+  if ((length && !items) || !values || !cuts) return cudaErrorInvalidValue;
   return with_format(format, cudaErrorInvalidValue, [&](auto tag) {
     using F = decltype(tag);
     if (reinterpret_cast<uintptr_t>(items) % sizeof(typename F::Bits)) return cudaErrorInvalidValue;
-    const Span<F> span(static_cast<const typename F::Bits*>(items), length);
-    auto* result = static_cast<typename F::Real*>(value);
-    const Problem<F> problem = {
-        span, count, alpha, alpha_error, static_cast<double>(k), exact != 0, mean != 0, result, cut};
-    return queue_selection(problem, workspace, static_cast<cudaStream_t>(stream));
+    const Batch<F> batch = {static_cast<const typename F::Bits*>(items),
+                            counts,
+                            static_cast<Count>(length),
+                            static_cast<unsigned>(rows),
+                            Window(*window),
+                            static_cast<typename F::Real*>(values),
+                            cuts};
+    return queue_selection(batch, brackets_of(*window), workspace, static_cast<cudaStream_t>(stream));
   });
 }

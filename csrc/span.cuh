@@ -11,8 +11,11 @@ constexpr int kLoadsInFlight = 4;
 struct Share {
   unsigned index;
   unsigned blocks;
+  unsigned threads;
 
-  __device__ static Share alone() { return {0, 1}; }
+  // Among full blocks, whose size the compiler then knows.
+  __device__ static Share among(unsigned index, unsigned blocks) { return {index, blocks, kThreads}; }
+  __device__ static Share alone() { return {0, 1, blockDim.x}; }
 };
 
 // The items must not be written by the kernel that reads them: loads take the read-only path.
@@ -25,6 +28,7 @@ class Span {
 
   __host__ __device__ Span(const Bits* data, Count length) : data_(data), length_(length) {}
 
+  __device__ const Bits* data() const { return data_; }
   __host__ __device__ Count length() const { return length_; }
   __host__ __device__ Count tiles() const { return (length_ + kPerTile - 1) / kPerTile; }
   __device__ Bits operator[](Count index) const { return __ldg(data_ + index); }
@@ -37,15 +41,15 @@ class Span {
     const bool aligned = reinterpret_cast<uintptr_t>(data_) % sizeof(uint4) == 0;
     const Count vectors = length_ / kPerLoad;
 
-    constexpr Count kTileVectors = kThreads * kLoadsInFlight;
-    for (Count start = share.index * kTileVectors; start < vectors; start += share.blocks * kTileVectors) {
-      const unsigned present = static_cast<unsigned>(vectors - start < kTileVectors ? vectors - start : kTileVectors);
+    const unsigned threads = share.threads, tile = threads * kLoadsInFlight;
+    for (Count start = share.index * tile; start < vectors; start += share.blocks * tile) {
+      const unsigned present = static_cast<unsigned>(smaller<Count>(vectors - start, tile));
       const Bits* first = data_ + (start + threadIdx.x) * kPerLoad;
       uint4 loaded[kLoadsInFlight] = {};
       const auto load_tile = [&](auto load_vector) {
 #pragma unroll
         for (int load = 0; load < kLoadsInFlight; ++load) {
-          if (load * kThreads + threadIdx.x < present) loaded[load] = load_vector(first + load * kThreads * kPerLoad);
+          if (load * threads + threadIdx.x < present) loaded[load] = load_vector(first + load * threads * kPerLoad);
         }
       };
       if (aligned) {
@@ -55,7 +59,7 @@ class Span {
       }
 #pragma unroll
       for (int load = 0; load < kLoadsInFlight; ++load) {
-        if (load * kThreads + threadIdx.x >= present) continue;
+        if (load * threads + threadIdx.x >= present) continue;
         Bits unpacked[kPerLoad];
         memcpy(unpacked, &loaded[load], sizeof(uint4));
 #pragma unroll

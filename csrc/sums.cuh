@@ -94,7 +94,7 @@ struct Integer128 {
 };
 
 // Fixed point for the finite items between two keys. Integers add associatively, so their order cannot change the sum.
-// An item loses less than 2^-85 of the larger end's magnitude, and 2^40 items cannot overflow the sum.
+// An item loses less than 2^-kPoint of the larger end's magnitude, and 2^40 items cannot overflow the sum.
 template <class F>
 class FixedPoint {
  public:
@@ -109,9 +109,9 @@ class FixedPoint {
     const Key magnitude = F::magnitude_of(key);
     const int exponent = exponent_of(magnitude);
     // A normal number keeps a 1 of its exponent field, which is its implicit leading bit.
-    const __int128 significand = magnitude - (static_cast<Key>(exponent - 1) << F::kFractionBits);
+    const Units significand = magnitude - (static_cast<Key>(exponent - 1) << F::kFractionBits);
     const int below_top = top_exponent_ - exponent;
-    const __int128 units = significand << (kPoint - F::kFractionBits) >> (below_top < 127 ? below_top : 127);
+    const Units units = significand << (kPoint - F::kFractionBits) >> smaller(below_top, kPoint + 1);
     const __int128 with_sign = key < F::kSign ? -units : units;
     return {static_cast<Count>(with_sign), static_cast<Count>(with_sign >> 64)};
   }
@@ -124,7 +124,9 @@ class FixedPoint {
   }
 
  private:
-  static constexpr int kPoint = 85;
+  // A narrower item is shifted in 64 bits, which takes half the instructions.
+  using Units = std::conditional_t<F::kBits == 64, __int128, long long>;
+  static constexpr int kPoint = F::kBits == 64 ? 85 : 62;
 
   // Subnormal numbers are spaced like those whose exponent field is 1.
   __device__ static int exponent_of(Key magnitude) {

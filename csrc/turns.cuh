@@ -5,7 +5,7 @@
 
 namespace fusedloss {
 
-// Numbers the blocks of a launch in the order in which they start. A block's turn, not its index, decides its work.
+// Numbers the blocks of one row in the order in which they start. A block's turn, not its index, decides its work.
 //
 // A block waits only for lower turns. Those are running or done, so the wait ends however few blocks the GPU can hold
 // at once and in whatever order it starts them. All threads of a block call these together. It must start zeroed.

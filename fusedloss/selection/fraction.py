@@ -3,9 +3,7 @@
 ``csrc/fraction.cuh`` is the twin of this file.
 """
 
-from torch import Tensor
-
-from .scalars import Scalar, ceil, log10, magnitude, nearest_whole, significand, where
+from .scalars import Scalar, ceil, log10, magnitude, nearest_whole, significand, where, widened
 
 _FLOAT64_ERROR = 1e-14  # Enough for a few float64 operations.
 _FLOAT32_ERROR = 2**-24
@@ -27,7 +25,7 @@ def read_fraction(alpha: Scalar) -> tuple[Scalar, Scalar]:
     float32: it has no more than 24, and more than a simple binary fraction such as 3/8. If a decimal of three digits
     rounds to it, that decimal is restored.
     """
-    alpha = alpha.double() if isinstance(alpha, Tensor) else alpha
+    alpha = widened(alpha)
     bits = significand(alpha)
     was_float32 = (_beyond(bits, 24) == 0) & (_beyond(bits, 12) != 0)
     complements_float32 = _beyond(significand(1 - alpha), 24) == 0

@@ -50,3 +50,7 @@ def significand(number: Scalar) -> Scalar:
 
 def magnitude(number: Scalar) -> Scalar:
     return abs(number) if isinstance(number, (float, int)) else number.abs()
+
+
+def widened(number: Scalar) -> Scalar:
+    return number if isinstance(number, (float, int)) else number.double()

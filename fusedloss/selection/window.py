@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .fraction import items_in, read_fraction
-from .scalars import Scalar, floor, where
+from .fraction import items_in
+from .scalars import Scalar, floor, where, widened
 from .tail import Tail, tail_size
 
 
@@ -53,9 +53,8 @@ def kept_ranks(n: Scalar, window: Window) -> Kept:
 
 
 def _trimmed(n: Scalar, trim: Trim) -> Kept:
-    in_range = (trim.upper >= 0) & (trim.upper < 1) & (trim.lower >= 0) & (trim.lower < 1)
-    upper, lower = where(in_range, trim.upper, 0.0), where(in_range, trim.lower, 0.0)
-    valid = in_range & (read_fraction(upper)[0] + read_fraction(lower)[0] < 1)
+    valid = (trim.upper >= 0) & (trim.lower >= 0) & (widened(trim.upper) + widened(trim.lower) < 1)
+    upper, lower = where(valid, trim.upper, 0.0), where(valid, trim.lower, 0.0)
     # Fractions whose sum is within rounding of 1 must still leave an item.
     dropped = floor(items_in(upper, n))
     dropped = where((dropped >= n) & (n > 0), n - 1, dropped)

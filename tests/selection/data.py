@@ -11,7 +11,9 @@ import torch
 from fusedloss.selection import Median, Tail, Trim, cuda
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+SHORT_MAX = 512
 ONE_BLOCK_MAX = 2**15
+VERY_LONG_MIN = 2**21
 BRACKET_MIN = 2**22
 
 WORST_5_PERCENT = Tail(0.05, None, exact=False, mean=True)
@@ -87,10 +89,10 @@ def mask_items(items, kept_fraction):
     return items.masked_fill(~keep, -math.inf), keep.sum().double(), items[keep]
 
 
-def cuda_sample_positions(length):
+def cuda_sample_positions(length, rows=1):
     library = cuda.load_library(cuda.LIBRARY_PATH)
-    positions = torch.empty(library.fusedloss_sample_positions(length, None), dtype=torch.int64)
-    library.fusedloss_sample_positions(length, positions.data_ptr())
+    positions = torch.empty(library.fusedloss_sample_positions(rows, length, None), dtype=torch.int64)
+    library.fusedloss_sample_positions(rows, length, positions.data_ptr())
     return positions
 
 

@@ -25,6 +25,7 @@ _FLAGS = {
     "library": ["-O2", "-shared"],
     # GCC puts no guard zones around weak symbols, which the shared arrays of templates would be.
     "address": [*_PROGRAM, "-fno-weak", "-fsanitize=address,bounds-strict,shift,float-cast-overflow"],
+    # GCC does not watch `shared = call()` for a struct, so csrc/ passes such a result through a local variable.
     "thread": [*_PROGRAM, "-fsanitize=thread"],
 }
 
@@ -32,7 +33,7 @@ _FLAGS = {
 class Controls(ctypes.Structure):
     """The stand-in's settings and counters, described in standin/cuda_runtime.h."""
 
-    _settings = ("sms", "reversed", "failing_call", "failure", "stream")
+    _settings = ("sms", "reversed", "scattered", "failing_call", "failure", "stream")
     _counters = ("calls", "launches", "memsets", "bytes_loaded")
     _fields_ = [(name, ctypes.c_int64) for name in _settings + _counters]
 

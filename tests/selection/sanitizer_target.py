@@ -8,17 +8,20 @@ Without that variable torch carves tensors out of large blocks, and an overrun s
 
 import torch
 
-from fusedloss.selection import select_cuda
+from fusedloss.selection import Median, Trim, select_cuda
 
 from .data import (
     BRACKET_MIN,
     DTYPES,
     ONE_BLOCK_MAX,
+    SHORT_MAX,
+    VERY_LONG_MIN,
     WORST_HALF,
     Sorted,
+    batch_of,
+    check_rows,
     cuda_sample_positions,
     make_items,
-    mask_items,
     misleading_items,
 )
 
@@ -31,9 +34,16 @@ def main(device="cuda"):
         # The view starts off alignment and ends where its allocation does.
         on_device = torch.cat([items[:1], items]).to(device)[1:]
         Sorted(items).check(select_cuda(on_device, None, WORST_HALF), WORST_HALF)
-    items, count, kept = mask_items(make_items("infinite", ONE_BLOCK_MAX + 3), 0.7)
-    Sorted(kept).check(select_cuda(items.to(device), count.to(device), WORST_HALF), WORST_HALF)
-    print(f"{len(inputs) + 1} selections match a sort")
+
+    kinds, masks = ["random", "infinite", "saturated"], (0.7, 0, 1)
+    batches = [batch_of(kinds, n, dtype, masks) for dtype in DTYPES for n in (3, 100, SHORT_MAX + 1, ONE_BLOCK_MAX + 3)]
+    batches += [batch_of(kinds[:2], VERY_LONG_MIN + 3, torch.float32, masks), batch_of(kinds[:1], ONE_BLOCK_MAX + 3)]
+    upper = torch.tensor(0.1, device=device)
+    for items, count, by_sort in batches:
+        on_device = items.to(device), None if count is None else count.to(device)
+        check_rows(select_cuda(*on_device, Trim(upper, 0.25)), by_sort, Trim(0.1, 0.25))
+        check_rows(select_cuda(*on_device, Median()), by_sort, Median())
+    print(f"{len(inputs) + 2 * len(batches)} selections match a sort")
 
 
 if __name__ == "__main__":

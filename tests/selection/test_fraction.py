@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from fusedloss.functional import cvar
-from fusedloss.selection import Tail
+from fusedloss.selection import Tail, Trim, select_cuda
+from fusedloss.selection.fraction import read_fraction
 from fusedloss.selection.tail import tail_size
+from fusedloss.selection.window import kept_ranks
 
 LENGTHS = [10, 1000, 10**4, 10**7 + 1, 2**30, 10**10]
 
@@ -78,6 +80,39 @@ def test_a_float64_fraction_just_above_a_whole_tail_takes_another_item():
 @pytest.mark.parametrize("alpha", [5e-324, 3001 * 4097 * 2.0**-1060, float32(1e-30)])
 def test_the_smallest_fractions_take_one_item(alpha):
     assert sizes(alpha, 1000)[0] == 1
+
+
+def test_a_trim_drops_the_items_that_its_decimal_means():
+    for percent in range(100):
+        for n in [*LENGTHS, 100]:
+            for fraction in (percent / 100, float32(percent / 100)):
+                dropped = percent * n // 100
+                assert kept_ranks(n, Trim(fraction))[:2] == (dropped, n), (fraction, n)
+                assert kept_ranks(n, Trim(0.0, fraction))[:2] == (0, n - dropped), (fraction, n)
+
+
+def fractions_of_every_origin():
+    uniform = np.random.default_rng(0).random(100)
+    levels = np.float32(np.round(uniform, 4))
+    decimals = [digits / 10**places for digits in (1, 7, 123) for places in (3, 4, 6, 9, 25)]
+    plain = [*uniform, *decimals, *np.round(uniform, 3), *(np.arange(1, 40) / 39), *np.ceil(uniform * 2**18) / 2**18]
+    return [float(x) for x in (*plain, *np.float32(plain), *(1 - levels), *(1 - np.float64(levels)), 5e-324)]
+
+
+def test_a_tensor_is_read_as_its_number_is():
+    fractions = [0.0, *fractions_of_every_origin()]
+    in_tensors = torch.stack(read_fraction(torch.tensor(fractions, dtype=torch.float64)), dim=1)
+    in_floats = torch.tensor([read_fraction(fraction) for fraction in fractions], dtype=torch.float64)
+    torch.testing.assert_close(in_tensors, in_floats, rtol=1e-15, atol=0)
+
+
+def test_the_cuda_source_reads_every_fraction_as_python_does(standin):
+    """The weight of an exact tail shows the fraction that was meant, and the whole numbers among them its error."""
+    counts = torch.tensor([1, 10, 13, 16], dtype=torch.float64)
+    items = torch.where(torch.arange(16) < counts[:, None], 0.0, -math.inf)
+    for fraction in fractions_of_every_origin():
+        _, cut = select_cuda(items, counts, Tail(torch.tensor(fraction, dtype=torch.float64), None, True, True))
+        assert cut[:, 5].tolist() == [sizes(fraction, n)[1] for n in counts.tolist()], fraction
 
 
 @pytest.mark.parametrize("select", ["cuda", "cpu", "torch"], indirect=True)

@@ -5,18 +5,23 @@ import math
 import pytest
 import torch
 
-from fusedloss.selection import Tail, library_problem, select, select_cuda, select_torch
+from fusedloss.selection import Median, Tail, Trim, library_problem, select, select_cuda, select_torch
 
 from .data import (
     BRACKET_MIN,
     DTYPES,
     KINDS,
+    MIDDLES,
     MISSES,
     ONE_BLOCK_MAX,
+    SHORT_MAX,
     TAILS,
+    VERY_LONG_MIN,
     WORST_5_PERCENT,
     WORST_HALF,
     Sorted,
+    batch_of,
+    check_rows,
     cuda_sample_positions,
     make_items,
     mask_items,
@@ -28,7 +33,10 @@ from .test_traced import select_operator, select_traced
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 DEVICE = "cuda"
-every_path = pytest.mark.parametrize("length", [1000, ONE_BLOCK_MAX + 1, BRACKET_MIN + 5])
+every_path = pytest.mark.parametrize("length", [100, 1000, ONE_BLOCK_MAX + 1, BRACKET_MIN + 5])
+every_batched_path = pytest.mark.parametrize("length", [5, 100, SHORT_MAX + 1, ONE_BLOCK_MAX + 1, VERY_LONG_MIN + 1])
+MASKS = (0.7, 0, 1, 0.003, 0.5)
+BOTH_ENDS = Trim(0.1, 0.25)
 
 
 def test_the_library_is_built_and_runs():
@@ -60,6 +68,59 @@ def test_masked_items_do_not_count(length, selection, kept_fraction):
 def test_a_missed_bracket_falls_back_to_all_items(miss, dtype):
     items = misleading_items(miss, BRACKET_MIN, cuda_sample_positions(BRACKET_MIN), dtype)
     Sorted(items).check(select_cuda(items.to(DEVICE), None, WORST_HALF), WORST_HALF)
+
+
+@every_batched_path
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kept_fractions", [None, MASKS], ids=["whole", "masked"])
+def test_each_row_of_a_batch_matches_a_sort(length, dtype, kept_fractions):
+    kinds = KINDS if length < VERY_LONG_MIN else ["random", "huge", "saturated", "infinite"]
+    items, count, by_sort = batch_of(kinds, length, dtype, kept_fractions)
+    on_device = items.to(DEVICE), None if count is None else count.to(DEVICE)
+    for window in TAILS[:4] + MIDDLES:
+        check_rows(select_cuda(*on_device, window), by_sort, window)
+
+
+@pytest.mark.parametrize("rows, length", [(2**20, 9), (2**14, 300), (4096, 4096), (300, 2**16), (64, 2**18)])
+@pytest.mark.parametrize("window", [WORST_5_PERCENT, BOTH_ENDS, Median()], ids=str)
+def test_more_rows_than_the_device_holds_at_once(rows, length, window):
+    """Each row is masked to another degree, and the sorting selection is the judge."""
+    items = make_items("random", rows * length).view(rows, length).to(DEVICE)
+    count = torch.arange(rows, device=DEVICE) * 7919 % (length + 1)
+    items[torch.arange(length, device=DEVICE) >= count[:, None]] = -math.inf
+    value, cut = select_cuda(items, count.double(), window)
+    expected_value, expected_cut = select_torch(items, count.double(), window)
+    torch.testing.assert_close(value, expected_value, rtol=1e-5, atol=1e-6)
+    assert torch.equal(cut[:, 5], expected_cut[:, 5])
+    # Either may leave an end at which nothing is dropped open.
+    closed = cut[:, 0].isfinite()
+    torch.testing.assert_close(cut[closed], expected_cut[closed], rtol=1e-15, atol=0)
+    assert torch.equal(value, select_cuda(items, count.double(), window)[0])
+
+
+@pytest.mark.parametrize("length", [ONE_BLOCK_MAX + 1, VERY_LONG_MIN])
+def test_a_row_whose_bracket_fails_falls_back_alone(length):
+    positions = cuda_sample_positions(length, rows=4)
+    items = torch.stack([make_items("random", length), *[misleading_items(miss, length, positions) for miss in MISSES]])
+    for window in (WORST_HALF, Trim(0.4, 0.3)):
+        check_rows(select_cuda(items.to(DEVICE), None, window), [Sorted(row) for row in items], window)
+
+
+@every_batched_path
+def test_a_captured_batch_follows_its_fraction_on_the_device(length):
+    items, count, by_sort = batch_of(["random", "saturated", "periodic"], length, kept_fractions=MASKS)
+    items, count, upper = items.to(DEVICE), count.to(DEVICE), torch.zeros((), device=DEVICE)
+    graph = torch.cuda.CUDAGraph()
+    # A capture fails if anything in it waits for the device.
+    with torch.cuda.graph(graph):
+        result = select(items, count, Trim(upper, torch.tensor(0.25, device="cpu")))
+    for fraction in (0.1, 0.0, 0.7):
+        upper.fill_(fraction)
+        graph.replay()
+        check_rows(result, by_sort, Trim(fraction, 0.25))
+    upper.fill_(0.8)
+    graph.replay()
+    assert result[0].isnan().all()
 
 
 @every_path

@@ -56,6 +56,7 @@ def test_longest_input_without_a_bracket(select, kind):
     by_sort.check(select(items, None, WORST_5_PERCENT), WORST_5_PERCENT)
 
 
+@pytest.mark.slow
 @fast_selections
 @every_dtype
 @every_kind

@@ -21,7 +21,7 @@ WIDE_LOAD = r"LDG\.E\.128\.CONSTANT"
 FLOAT64 = r"\bD(?:ADD|MUL|FMA|SETP|MNMX)|\b(?:F2F|F2I|I2F|FRND)\S*\.[FSU]64"
 NVCC = os.environ.get("CUDACXX") or shutil.which("nvcc")
 
-pytestmark = pytest.mark.skipif(not NVCC, reason="nvcc is not on PATH and CUDACXX is not set")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not NVCC, reason="nvcc is not on PATH and CUDACXX is not set")]
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_the_main_pass_has_four_128_bit_loads_in_flight(sweeps, item_format):
 def test_no_float64_instruction_is_spent_on_a_single_narrow_item(sweeps, item_format):
     """A thread takes 16 or 32 items from a tile. Each sum may then widen its partial sum and add it to its total."""
     assert len(re.findall(FLOAT64, main_pass(sweeps, "Float64"))) > 8
-    for kernel, sums in {"select_in_one_block": 1, "partition": 2, "select_among_candidates": 0}.items():
+    for kernel, sums in {"select_in_one_block": 0, "partition": 1, "select_in_many_blocks": 0}.items():
         assert max(len(re.findall(FLOAT64, loop)) for loop in sweeps[kernel, item_format]) <= 2 * sums
 
 

@@ -27,7 +27,7 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 
-extern dim3 threadIdx, blockIdx, gridDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t : int { cudaSuccess = 0, cudaErrorInvalidValue = 1, cudaErrorInvalidConfiguration = 9 };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 16 };
@@ -45,6 +45,7 @@ namespace standin {
 struct Controls {
   int64_t sms;
   int64_t reversed;      // Run blocks, warps and lanes from last to first.
+  int64_t scattered;     // Run blocks in an order that jumps about the grid.
   int64_t failing_call;  // The runtime call with this number, counted from 1, returns `failure`.
   int64_t failure;
   int64_t stream;  // Work queued on any other stream is refused.

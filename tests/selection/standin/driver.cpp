@@ -1,39 +1,47 @@
 // Runs selections in a program of their own, as the sanitizers need, with no slack in any allocation.
 //
-// A line of input is:  format item_bytes length misalignment alpha workspace_shortfall path
-// A line of output is the value and the cut, in hexadecimal.
+// A line of input is:  format item_bytes rows length misalignment masked kind upper lower workspace_shortfall path
+// The file holds the items and, if they are masked, each row's count. A line of output is one row's value and cut, in
+// hexadecimal.
 #include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <iostream>
-#include <memory>
 #include <string>
+#include <vector>
 
 #include "select.h"
 
 int main() {
-  int format;
-  int64_t item_bytes, length, misalignment, shortfall;
-  double alpha;
+  constexpr int kCutLength = 6;
+  int format, masked;
+  int64_t item_bytes, rows, length, misalignment, shortfall;
+  fusedloss_window window = {};
+  window.mean = 1;
   std::string path;
-  while (std::cin >> format >> item_bytes >> length >> misalignment >> alpha >> shortfall >> std::ws &&
+  while (std::cin >> format >> item_bytes >> rows >> length >> misalignment >> masked >> window.kind >>
+             window.upper.value >> window.lower.value >> shortfall >> std::ws &&
          std::getline(std::cin, path)) {
-    const std::unique_ptr<char[]> storage(new char[(misalignment + length) * item_bytes]);
-    char* items = storage.get() + misalignment * item_bytes;
-    if (!std::ifstream(path, std::ios::binary).read(items, length * item_bytes)) return 2;
+    std::vector<char> storage((misalignment + rows * length) * item_bytes);
+    char* items = storage.data() + misalignment * item_bytes;
+    std::vector<double> counts(masked ? rows : 0);
+    std::ifstream file(path, std::ios::binary);
+    file.read(items, rows * length * item_bytes);
+    if (!file.read(reinterpret_cast<char*>(counts.data()), counts.size() * sizeof(double))) return 2;
 
-    const int64_t workspace_bytes = fusedloss_workspace_bytes(length, format) - shortfall;
-    const std::unique_ptr<char[]> workspace(new char[workspace_bytes]);
-    memset(workspace.get(), 0xff, workspace_bytes);
-
-    float narrow;
-    double wide, cut[6];
-    void* value = format == FUSEDLOSS_FLOAT64 ? static_cast<void*>(&wide) : &narrow;
-    if (fusedloss_select(items, length, format, nullptr, alpha, 1e-14, 0, 0, 1, value, cut, workspace.get(), nullptr)) {
+    std::vector<char> workspace(fusedloss_workspace_bytes(rows, length, format, &window) - shortfall, -1);
+    const bool is_wide = format == FUSEDLOSS_FLOAT64;
+    std::vector<float> narrow(is_wide ? 0 : rows);
+    std::vector<double> wide(is_wide ? rows : 0), cuts(rows * kCutLength);
+    void* values = is_wide ? static_cast<void*>(wide.data()) : narrow.data();
+    if (fusedloss_select(items, rows, length, format, masked ? counts.data() : nullptr, &window, values, cuts.data(),
+                         workspace.data(), nullptr)) {
       return 3;
     }
-    printf("%a", format == FUSEDLOSS_FLOAT64 ? wide : narrow);
-    for (const double entry : cut) printf(" %a", entry);
-    printf("\n");
+    for (int64_t row = 0; row < rows; ++row) {
+      printf("%a", is_wide ? wide[row] : narrow[row]);
+      for (int entry = 0; entry < kCutLength; ++entry) printf(" %a", cuts[row * kCutLength + entry]);
+      printf("\n");
+    }
   }
 }

@@ -18,11 +18,11 @@ __attribute__((weak)) void __tsan_acquire(void* address);
 __attribute__((weak)) void __tsan_release(void* address);
 }
 
-dim3 threadIdx, blockIdx, gridDim;
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace standin {
 
-Controls standin_controls = {/*sms=*/2, 0, 0, 0, 0, 0, 0, 0, 0};
+Controls standin_controls = {/*sms=*/2, 0, 0, 0, 0, 0, 0, 0, 0, 0};
 
 namespace {
 
@@ -179,9 +179,12 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, void (*thread)(void*), vo
   if (__tsan_get_current_fiber) host.sanitizer_fiber = __tsan_get_current_fiber();
   thread_body = thread;
   thread_closure = closure;
+  blockDim = config.blockDim;
   gridDim = config.gridDim;
+  // A prime larger than any grid reaches each block once.
+  const uint64_t stride = standin_controls.scattered ? 2654435761 : 1;
   for (unsigned step = 0; step < gridDim.x; ++step) {
-    blockIdx.x = in_turn(step, gridDim.x);
+    blockIdx.x = in_turn(step, gridDim.x) * stride % gridDim.x;
     run_block(threads);
   }
   return cudaSuccess;

@@ -14,7 +14,7 @@ namespace standin {
 namespace {
 
 // Fixed tables, because ThreadSanitizer would see races in an allocator's work for different fibers.
-constexpr size_t kWordsMax = 1 << 16;
+constexpr size_t kWordsMax = 1 << 20;
 constexpr size_t kBlocksMax = 1 << 13;
 
 // Blocks are numbered through all launches, so the tables need no clearing.
