@@ -20,6 +20,8 @@ from .terms import Terms, block_cut, sum_to, total
 
 # A total is a float, and any other sum a tensor with its output's extent.
 _Sums = dict[Quantity, Operand]
+# Most temporaries hold one number for each vector, so the vectors themselves may fill this many blocks.
+_BLOCKS_OF_VECTORS = 8
 # The operands that are always tensors, and those that may be numbers.
 _DATA, _VALUES = ("y_pred", "target", "mask", "weights", "items"), ("denominator", "upstream", "mean")
 
@@ -37,7 +39,14 @@ class Sweep:
         self.order = job.memory_order(operands)
         self.is_one_block = self.can_count_inside((*job.shape, job.components or 1), job.dtype) and not job.sparse
         self.strides = {output.quantity: job.output_strides(output, operands) for output in job.outputs}
-        self.summed = [output for output in job.outputs if output.summed]
+        # Without a mask the samples' counts are known, and nothing need add them up.
+        self.known: _Sums = {
+            x.quantity: float(math.prod(job.shape) // math.prod(x.extent))
+            for x in job.outputs
+            if x.quantity == "sample_counts" and operands.mask is None
+        }
+        self.outputs = [output for output in job.outputs if output.quantity not in self.known]
+        self.summed = [output for output in self.outputs if output.summed]
         self.elementwise = [output for output in job.outputs if not output.summed]
         self.totals = {output.quantity for output in job.outputs if output.is_total}
         self.domains = job.family.domains(job.dtype)
@@ -58,7 +67,7 @@ class Sweep:
 
     def run(self, operands: Operands, hint: Hint | None = None) -> tuple[Results, float]:
         guess = hint.host.expected if hint is not None else math.nan if self.job.predicts else 1.0
-        return self._compute(operands, self.job.outputs if guess == guess else self.summed, guess), guess
+        return self._compute(operands, self.outputs if guess == guess else self.summed, guess), guess
 
     def settle(self, operands: Operands, upstream: Tensor, early: Early | None) -> Results:
         actual = upstream.item()
@@ -98,8 +107,9 @@ class Sweep:
             elif denominator is not None:
                 sums["loss"] = self._mean(sums["loss"], denominator)
         if "samples" in sums:
+            sums |= self.known
             sums["samples"] = self._sample_means(sums["samples"], sums.get("sample_counts", 1.0))
-        for output in self.summed:
+        for output in self.job.outputs:
             if output.quantity in sums:
                 results[output.quantity] = self._stored(output, sums[output.quantity])
         return results
@@ -152,7 +162,9 @@ class Sweep:
         return value if is_valid else torch.tensor(value, dtype=self.job.dtype, device="cpu")
 
     def _walk(self, operands: Operands, outputs: Sequence[Output], predicted: float, views: Results) -> _Sums:
-        job, room = self.job, blocks.BLOCK_BYTES // (self.job.dtype.itemsize * (self.job.components or 1))
+        job, room = self.job, blocks.BLOCK_BYTES // self.job.dtype.itemsize
+        if job.components:
+            room = min(room, room * _BLOCKS_OF_VECTORS // job.components)
         summed, sums = [output for output in outputs if output.summed], _Sums()
         for quantity, _, extent, _, _ in summed:
             sums[quantity] = 0.0 if quantity in self.totals else torch.zeros(extent, dtype=torch.float64, device="cpu")

@@ -13,10 +13,11 @@ from ..core.types import Operand, Shape
 from ..families import IDENTITY, ONE
 from ..families.family import Curve, Family
 from ..problem.jobs import NOT_GRADIENTS, Job, Operands, Output, Results
-from . import vectors
 from .arithmetic import BITS, IN_BLOCK
+from .vectors import Residuals
 
 _NO_REDUCTION = 0
+_FEWEST_FOR_A_WEIGHT = 256
 # The quantities that are made of ρ.
 _VALUES = "loss", "items"
 _LARGEST = torch.finfo(torch.float32).max
@@ -54,6 +55,13 @@ def _deliver(term: Tensor, into: Tensor | None) -> Tensor:
     return term if into is None else into.copy_(term)
 
 
+def _has_few_weights(job: Job, weights: Tensor) -> bool:
+    """Whether a total can add up many elements before it weights them, as with a weight for each sample."""
+    needs_each = any(output.quantity in ("count", "items") for output in job.outputs)
+    is_plain = job.outputs[0].is_total and job.denominator_unit == 1 and not needs_each
+    return is_plain and weights.numel() * _FEWEST_FOR_A_WEIGHT <= math.prod(job.shape)
+
+
 class Terms:
     """Evaluates a job's outputs on a block, whose operands are in the arithmetic dtype or are numbers."""
 
@@ -67,7 +75,13 @@ class Terms:
         self.sample_unit = 2.0**-32 if job.dtype == torch.float64 else 1.0
         self.screens = any(isinstance(x, Tensor) for x in operands.parameters)
         o = operands
-        bare = o.mask is None and o.weights is None and o.items is None and not careful and not job.components
+        bare = (
+            o.mask is None
+            and (o.weights is None or _has_few_weights(job, o.weights))
+            and o.items is None
+            and not careful
+            and not job.components
+        )
         bare = bare and o.y_pred is not None and o.target is not None and o.y_pred.shape == o.target.shape
         simple = all(
             x.quantity in NOT_GRADIENTS or (x.quantity == "y_pred" and x.dtype == job.dtype) for x in job.outputs
@@ -75,20 +89,24 @@ class Terms:
         self.operator = job.family.operator if bare and simple else None
 
     def __call__(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
-        """Each output's terms, in a tensor of the block's shape. That is its entry in `into`, if it has one."""
+        """Each output's terms, which may be partly summed. They are stored in its entry in `into`, if it has one."""
         operator, y_pred, denominator = self.operator, block.y_pred, block.denominator
-        is_simple = not isinstance(denominator, Tensor) and denominator != 0
+        weights, is_simple = block.weights, not isinstance(denominator, Tensor) and denominator != 0
+        if operator is not None and weights is not None:
+            is_simple = is_simple and not _is_extreme(denominator, 1.0) and bool(weights.all())
         if operator is None or y_pred is None or not (is_simple and operator.accepts(block.parameters)):
             return self._from_formula(block, outputs, predicted, into)
         terms, arguments = Results(), (y_pred, block.target, _NO_REDUCTION, *block.parameters)
         for output in outputs:
             if output.quantity in _VALUES:
-                terms[output.quantity] = _deliver(operator.rho(*arguments), into.get(output.quantity))
+                rho = _deliver(operator.rho(*arguments), into.get(output.quantity))
+                terms[output.quantity] = rho if weights is None else sum_to(rho, weights.shape) * weights
             elif output.quantity == "samples":
-                terms |= self._of_samples(terms["loss"], None)
+                terms |= self._of_samples(rho, None)
             elif output.quantity == "y_pred":
                 gain = _in_range(y_pred, (predicted if block.upstream is None else block.upstream) / (denominator or 1))
-                operator.backward(as_tensor(y_pred, gain), *arguments, grad_input=into["y_pred"])
+                upstream = as_tensor(y_pred, gain) if weights is None else weights * gain
+                operator.backward(upstream, *arguments, grad_input=into["y_pred"])
         return terms
 
     def _flags(self, x: Tensor) -> Tensor:
@@ -97,17 +115,14 @@ class Terms:
         return flags.to(self.bits)
 
     def _of_samples(self, rho: Tensor, unmasked: Tensor | None) -> Results:
-        """The terms of the samples and of their counts. The latter are summed already, at the size of the mask."""
+        """The terms of the samples and, with a mask, of their counts, which are summed at the mask's own size."""
         assert self.samples is not None
+        term = rho if self.sample_unit == 1 else rho * self.sample_unit
+        if unmasked is None:
+            return {"samples": term}
         extent = self.samples.extent
-        counts = rho.new_ones((1,) * rho.dim()) if unmasked is None else sum_to(unmasked.to(rho.dtype), extent)
-        spanned = rho.shape if unmasked is None else [n // m for n, m in zip(rho.shape, unmasked.shape, strict=True)]
-        repeats = math.prod(n for n, kept in zip(spanned, extent, strict=True) if kept == 1)
-        term = rho if unmasked is None else _gate(rho, unmasked)
-        return {
-            "samples": term if self.sample_unit == 1 else term * self.sample_unit,
-            "sample_counts": counts * repeats,
-        }
+        repeats = math.prod(n // m for n, m, kept in zip(rho.shape, unmasked.shape, extent, strict=True) if kept == 1)
+        return {"samples": _gate(term, unmasked), "sample_counts": sum_to(unmasked.to(rho.dtype), extent) * repeats}
 
     def _from_formula(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
         job, family, weights, denominator = self.job, self.job.family, block.weights, block.denominator
@@ -121,8 +136,8 @@ class Terms:
             return {"loss": self._over(weight, denominator) if self.careful else _dense(weight)}
         r, parameters = block.target, block.parameters
         if block.y_pred is not None and job.components:
-            norm, direction = vectors.measure(block.y_pred, block.target)
-            r = norm
+            residuals = Residuals(block.y_pred, block.target)
+            r = residuals.norm
         elif block.y_pred is not None:
             r = block.target - block.y_pred
         if self.screens:
@@ -158,7 +173,7 @@ class Terms:
                 rho = curve[0]()
                 terms |= self._of_samples(rho, unmasked)
                 curve = (lambda: rho, *curve[1:])
-            if kept is not None and kept is not unmasked:
+            if kept is not None and kept is not unmasked and (kept.numel() == r.numel() or not kept.all()):
                 curve = _gated(curve, kept)
 
         gain: Operand | None
@@ -183,8 +198,8 @@ class Terms:
                 if not term.dim():
                     term = term.expand_as(r)
             out = into.get(quantity)
-            if out is not None and job.holds_vectors(quantity):
-                terms[quantity] = vectors.spread(term * gain, norm, direction, out)
+            if out is not None and gain is not None and job.holds_vectors(quantity):
+                terms[quantity] = residuals.gradient(term, gain, out)
             else:
                 terms[quantity] = _deliver(term, out) if gain is None else torch.mul(term, gain, out=out)
         return terms

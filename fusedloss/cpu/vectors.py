@@ -5,42 +5,68 @@ import math
 import torch
 from torch import Tensor
 
-from ..core.arithmetic import smallest
+from ..core.arithmetic import as_tensor
+from ..core.types import Operand
 from ..core.vectors import polar
 
-# torch runs its innermost loop along neighbouring components, and with fewer than this that loop is mostly overhead.
-_FEWEST_FOR_A_LOOP = 6
+# Up to this many components are taken one at a time, if they lie apart or if they lie side by side. Taken together,
+# the first kind would move between the threads' caches, and the second would give torch very short inner loops.
+_MOST_APART, _MOST_ADJACENT = 16, 5
+# `vector_norm` takes one pass along adjacent components, but its sum drifts on longer vectors than this.
+_MOST_FOR_VECTOR_NORM = 512
+# Within these norms no square has overflowed or vanished, and a slope over the norm loses no digit that matters.
+_LEAST, _MOST = 2.0**-40, 2.0**24
 
 
-def _has_short_loop(vectors: Tensor) -> bool:
-    return vectors.shape[-1] < _FEWEST_FOR_A_LOOP and vectors.stride(-1) == 1
+class Residuals:
+    """The differences of two blocks whose last axis holds vectors, and their `norm`."""
 
+    def __init__(self, y_pred: Tensor, target: Tensor) -> None:
+        if y_pred.shape != target.shape:
+            y_pred, target = torch.broadcast_tensors(y_pred, target)
+        length, is_adjacent = y_pred.shape[-1], y_pred.stride(-1) == 1
+        self._is_split = length <= (_MOST_ADJACENT if is_adjacent else _MOST_APART)
+        self._parts = list(map(torch.sub, self._split(target), self._split(y_pred)))
+        first = self._parts[0]
+        if self._is_split:
+            squares = first * first
+            for part in self._parts[1:]:
+                squares.addcmul_(part, part)
+            self.norm = squares.sqrt_()
+        elif first.stride(-1) == 1 and length <= _MOST_FOR_VECTOR_NORM:
+            self.norm = torch.linalg.vector_norm(first, dim=-1)
+        else:
+            self.norm = (first * first).sum(-1).sqrt_()
+        self._are_directions = False
+        least, most = self.norm.aminmax()
+        if not _LEAST < least.item() <= most.item() < _MOST:
+            self.norm = self._normalize()
 
-def measure(y_pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The norms of the residuals along the last axis, and their directions."""
-    planes = None
-    if _has_short_loop(y_pred) or _has_short_loop(target):
-        *shape, length = map(max, y_pred.shape, target.shape)
-        planes = target.new_empty((length, *shape)).movedim(0, -1)
-    residual = torch.sub(target, y_pred, out=planes)
-    squares = (residual * residual).sum(-1, keepdim=True)
-    least, most = squares.aminmax()
-    # In this range no square has overflowed, and any that vanished were too small to matter.
-    if smallest(squares) * 2**40 < least.item() and most.item() < math.inf:
-        norm = squares.sqrt_()
-        return norm.squeeze(-1), residual.div_(norm)
-    norm, direction = polar(residual)
-    # The slope at a NaN norm is NaN unless the element is dropped, and then its direction must not bring the NaN back.
-    return norm.squeeze(-1), direction.nan_to_num_()
+    def _split(self, vectors: Tensor) -> tuple[Tensor, ...]:
+        return vectors.unbind(-1) if self._is_split else (vectors,)
 
+    def _normalize(self) -> Tensor:
+        """Put the directions in place of the differences, and return norms that are right at any size."""
+        if self._is_split:
+            self._parts = [torch.stack(self._parts).movedim(0, -1)]
+        norm, direction = polar(self._parts[0])
+        # The slope at a NaN norm is NaN unless the element is dropped, and then its direction must not bring NaN back.
+        self._parts, self._are_directions = list(self._split(direction.nan_to_num_())), True
+        return norm.squeeze(-1)
 
-def spread(slope: Tensor, norm: Tensor, direction: Tensor, into: Tensor) -> Tensor:
-    """The gradient of vectors, from the `slope` of the result by their norms."""
-    if not math.isfinite(slope.sum().item()):
-        # An exact hit has no direction, and its slope need not be finite.
-        slope = torch.where(norm == 0, 0, slope)
-    if not _has_short_loop(into):
-        return torch.mul(direction, slope.unsqueeze(-1), out=into)
-    for component, out in zip(direction.unbind(-1), into.unbind(-1), strict=True):
-        torch.mul(component, slope, out=out)
-    return into
+    def gradient(self, psi: Tensor, gain: Operand, into: Tensor) -> Tensor:
+        """That of the vectors, if the result's slope by their norms is ψ · gain."""
+        if self._are_directions:
+            factor = psi * gain
+        elif isinstance(gain, Tensor):
+            factor = (psi * gain).div_(self.norm)
+        else:
+            factor = torch.addcdiv(as_tensor(psi, 0.0), psi, self.norm, value=gain)
+        if not math.isfinite(factor.sum().item()):
+            # The quotient may have overflowed. And an exact hit has no direction, while its slope need not be finite.
+            if not self._are_directions:
+                self._normalize()
+            factor = torch.where(self.norm == 0, 0, psi * gain)
+        for part, out in zip(self._parts, self._split(into), strict=True):
+            torch.mul(part, factor if self._is_split else factor.unsqueeze(-1), out=out)
+        return into

@@ -210,3 +210,9 @@ def test_the_base_keeps_its_state_and_learns():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.zeros(4, 2, 5))
+
+
+def test_a_slope_over_a_small_norm_does_not_overflow(backend):
+    target = torch.tensor([[3e-10, -4e-10]])
+    gradient = outcome(NormLoss(WeightedL1Loss(), backend=backend), torch.zeros(1, 2), target, upstream=1e35)[2]
+    torch.testing.assert_close(gradient, torch.tensor([[6e34, -8e34]]))

@@ -8,7 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusedloss
-from fusedloss import AdaptiveRobustLoss, CustomLoss, NormLoss, WeightedHuberLoss, WeightedL1Loss
+from fusedloss import AdaptiveRobustLoss, CustomLoss, NormLoss, WeightedHuberLoss, WeightedL1Loss, dispatch
+from fusedloss.cpu import blocks
 from fusedloss.testing import assert_matches_reference
 
 from ..families import loss, module
@@ -144,3 +145,16 @@ def test_a_subclass_keeps_its_class_and_the_engine(engine):
 def test_it_needs_a_full_reduction_of_some_samples(criterion, shape, message):
     with pytest.raises(ValueError, match=f"return_samples needs {message}"):
         criterion(torch.zeros(shape), torch.zeros(shape), return_samples=True)
+
+
+@pytest.mark.parametrize("build", [fusedloss.WeightedMSELoss, WeightedHuberLoss])
+@pytest.mark.parametrize("weights", [[0.5, 2, -1], [1, 0, 3], [1e30, 3e30, 1e29], [1e-30, 3e-30, 1e-29]], ids=str)
+@pytest.mark.parametrize("normalize", ["weights", "numel"])
+def test_the_cpu_weights_long_samples_after_it_has_summed_them(normalize, weights, build, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2048)
+    dispatch.forget()
+    y_pred, target, weights = *torch.randn(2, 3, 600, device="cpu"), torch.tensor(weights, device="cpu")
+    target[weights == 0, 0] = math.inf
+    for wanted in (False, True):
+        assert_matches_reference(build(normalize=normalize), y_pred, target, None, weights, return_samples=wanted)
+    dispatch.forget()

@@ -54,11 +54,11 @@ def _contest(case: Case, device: torch.device) -> Contest:
 
     ours = fusedloss.NormLoss(fusedloss.WeightedHuberLoss(), axis, backend=case.backend)
     rivals = {f"eager/{form}": partial(eager, form) for form in norms}
-    return Contest((y_pred, target), {"ours": ours, **rivals}, (y_pred,))
+    return Contest((y_pred, target), {"ours": ours, **rivals, "textbook": rivals["eager/vector_norm"]}, (y_pred,))
 
 
 def _default(scale: Scale) -> Iterator[Case]:
-    yield from cross(VECTORS, [scale.headline], BOTH if scale.kind == "gpu" else EAGER)
+    yield from cross(VECTORS, [scale.headline], (*(BOTH if scale.kind == "gpu" else EAGER), "textbook"))
     yield from cross(["norm_points"], scale.smaller)
 
 
