@@ -49,7 +49,7 @@ def held_out_errors(x: Tensor, y: Tensor) -> dict[str, float]:
     }
     # L1 needs no threshold. Its residuals give the noise level for the other losses' thresholds, and its fit is the
     # warm start that Cauchy and Tukey need. Neither step sees a clean label.
-    sigma = 1.4826 * (corrupted - models["L1"](x[train])).abs().median().item()
+    sigma = fusedloss.functional.robust_scale(models["L1"](x[train]), corrupted)
     for name, loss in {
         "Huber": fusedloss.WeightedHuberLoss(delta=1.345 * sigma),
         "Cauchy": fusedloss.CauchyLoss(c=2.385 * sigma),

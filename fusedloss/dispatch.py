@@ -22,7 +22,7 @@ from .fused import autograd, compiled, shelf
 from .fused.operators import Apply, Result
 from .fused.plans import Plan, TotalPlan
 from .fused.tails import TailPlan
-from .problem.describe import Problem, autocasts, check_denominator, describe
+from .problem.describe import Problem, Ranked, autocasts, check_denominator, describe
 from .problem.inputs import Inputs
 from .problem.jobs import Engine, Variable
 from .reference import losses as reference
@@ -119,23 +119,23 @@ def _new_route(problem: Problem, inputs: Inputs, backend: str) -> Plan | Problem
     if not problem.yields_items:
         return (TotalPlan if problem.is_total else Plan)(problem, inputs, engine, variables)
     if backend == "triton" and device.type == "cuda" and (why := selection.library_problem(device.index)):
-        raise ValueError(f"backend='triton' cannot select CVaR's tail: {why}; or use backend='auto'")
+        raise ValueError(f"backend='triton' cannot select the items to keep: {why}; or use backend='auto'")
     return TailPlan(problem, inputs, engine, variables)
 
 
 def route(
-    family: Family, inputs: Inputs, reduction: str, dim: Dim, backend: str, yields_items: bool = False
+    family: Family, inputs: Inputs, reduction: str, dim: Dim, backend: str, ranked: Ranked | None = None
 ) -> Plan | Problem:
     """Check a call and find its route. In eager mode that is done once for each set of shapes, dtypes and options."""
     if not probes.is_eager():
-        return describe(family, inputs, reduction, dim, backend, yields_items)
+        return describe(family, inputs, reduction, dim, backend, ranked)
     try:
         key = (
             family,
             reduction,
             dim if dim is None else repr(dim),
             backend,
-            yields_items,
+            ranked,
             inputs.residual_name,
             inputs.is_pooled,
             inputs.holds_vectors,
@@ -157,11 +157,11 @@ def route(
         pass
     except (TypeError, AttributeError, RuntimeError):
         # Only bad arguments have no key, and `describe` says what is wrong with them.
-        describe(family, inputs, reduction, dim, backend, yields_items)
+        describe(family, inputs, reduction, dim, backend, ranked)
         raise
     if len(_routes) >= _MOST_ROUTES:
         _routes.clear()
-    found = _routes[key] = _new_route(describe(family, inputs, reduction, dim, backend, yields_items), inputs, backend)
+    found = _routes[key] = _new_route(describe(family, inputs, reduction, dim, backend, ranked), inputs, backend)
     return found
 
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
 import torch
@@ -11,7 +12,8 @@ from torch.autograd import forward_ad
 
 from . import functional
 from .core import checks
-from .losses import CVaRLoss, LinearLoss
+from .core.types import Value
+from .losses import CVaRLoss, LinearLoss, TrimmedLoss
 from .losses.linear_checks import HeadAsLoss
 from .problem.inputs import Widened
 
@@ -184,7 +186,9 @@ def _compare(
 
     elements = torch.broadcast_shapes(y_pred.shape, target.shape).numel()
     least = _HALF_INPUT_TOLERANCE if y_pred.element_size() == 2 else TOLERANCES[arithmetic]
-    undecided = _undecided(loss, y_pred, target, args, kwargs, least) if isinstance(loss, CVaRLoss) else None
+    undecided = (
+        _undecided(loss, y_pred, target, args, kwargs, least) if isinstance(loss, CVaRLoss | TrimmedLoss) else None
+    )
     found = {}
     for name, actual in results.items():
         expected = exact[name].double()
@@ -226,14 +230,14 @@ def _with_residual(y_pred: Tensor, target: Tensor, r: Tensor) -> tuple[Tensor, T
 
 
 def _undecided(
-    loss: CVaRLoss,
+    loss: CVaRLoss | TrimmedLoss,
     y_pred: Tensor,
     target: Tensor,
     args: tuple[object, ...],
     kwargs: dict[str, object],
     tolerance: float,
 ) -> Tensor | None:
-    """The items that lie so close to CVaR's threshold that rounding decides their share, if there are several."""
+    """The items that lie so close to the threshold that rounding decides their share, if there are several."""
     if loss.reduction == "none":
         return None
     unranked = copy.copy(loss)
@@ -243,14 +247,24 @@ def _undecided(
         items = unranked(y_pred.double(), target, *args, **kwargs)
         blank = y_pred.new_zeros(torch.broadcast_shapes(y_pred.shape, target.shape))
         valid = CVaRLoss(over=loss.over, reduction="none", backend="torch")(blank, blank + 1, mask) != 0
-    with torch.enable_grad():
-        tail = functional.cvar(items.requires_grad_(), loss.alpha, valid, tail=loss.tail, backend="torch")
-        (share,) = torch.autograd.grad(tail, items)
-    if not share.any():
+    if not items.numel():
         return None
-    threshold = items.detach()[share != 0].min()
-    near = valid & ((items - threshold).abs() <= tolerance * threshold.abs())
-    return near if near.sum() > 1 else None
+    # Each row is ranked by itself.
+    rows = len(items) if loss.over == "within_sample" and items.dim() else 1
+    shape, items, valid = items.shape, items.reshape(rows, -1), valid.reshape(rows, -1)
+    with torch.enable_grad():
+        if isinstance(loss, CVaRLoss):
+            alpha = cast(Value | None, kwargs.get("alpha"))
+            keep = partial(functional.cvar, alpha=loss.alpha if alpha is None else alpha, tail=loss.tail)
+        else:
+            trim = cast(Value | None, kwargs.get("trim"))
+            keep = partial(functional.trimmed_mean, trim=loss.trim if trim is None else trim)
+        (share,) = torch.autograd.grad(keep(items.requires_grad_(), mask=valid, dim=1, backend="torch").sum(), items)
+    # With this sign, the threshold is the least item kept.
+    signed = items.detach() * (1 if isinstance(loss, CVaRLoss) else -1)
+    threshold = signed.where(share != 0, torch.inf).amin(1, keepdim=True)
+    near = valid & ((signed - threshold).abs() <= tolerance * _finite(threshold).abs())
+    return (near & (near.sum(1, keepdim=True) > 1)).reshape(shape)
 
 
 def _worst(name: str, actual: Tensor, expected: Tensor, size: Tensor, tolerance: float) -> Deviation:

@@ -51,9 +51,12 @@ CALLS = {
     "worst samples": dict(shape=(40, 1027), over="sample", mask=(40, 1027)),
     "worst short rows": dict(shape=(5003, 3), over="sample"),
     "worst elements": dict(shape=(40, 1027), over="element", mask=(40, 1027)),
+    "worst of each sample": dict(shape=(9, 4, 516), over="within_sample", y_pred=transposed, mask=(9, 1, 516)),
+    "trimmed samples": dict(shape=(40, 1027), over="sample", trim=0.2, weights=(40,)),
+    "trimmed in short rows": dict(shape=(2003, 9), over="within_sample", trim=0.3, mask=(2003, 9)),
 }
 LOSSES = [*FAMILIES, "adaptive"]
-# Every loss meets every dtype, and so does every call. CVaR takes no adaptive loss.
+# Every loss meets every dtype, and so does every call. A ranked loss takes no adaptive loss.
 COVER = [
     ("barron" if name == "adaptive" and "over" in CALLS[call] else name, dtype, call)
     for i, call in enumerate(CALLS)
@@ -71,7 +74,9 @@ def make_call(name, dtype, call, backend):
         inputs["mask"] = torch.rand(options.pop("mask")) < 0.8
     if "weights" in options:
         inputs["weights"] = torch.rand(options.pop("weights"), dtype=dtype, requires_grad=True)
-    if "over" in options:
+    if "trim" in options:
+        loss = fusedloss.TrimmedLoss(base_loss=module(name), **options, backend=backend)
+    elif "over" in options:
         loss = fusedloss.CVaRLoss(0.2, module(name), **options, backend=backend)
     elif name == "adaptive":
         loss = fusedloss.AdaptiveRobustLoss(shape=extent or (), **options, backend=backend)

@@ -185,7 +185,7 @@ def describe(
 
     promoted = torch.promote_types(lead.dtype, target.dtype) if target.is_floating_point() else lead.dtype
     dtype = result_dtype = torch.promote_types(promoted, torch.float32)
-    if ranked:
+    if ranked is not None:
         # Given losses are ranked as they are, and computed ones before they are rounded to half precision.
         result_dtype = target.dtype if family is IDENTITY else dtype
     elif inputs.is_pooled:
@@ -195,7 +195,7 @@ def describe(
     axes = None if reduction == "none" else _axes(dim, len(shape))
     normalize = _normalization(inputs) if reduction == "mean" else None
     number_dtype = torch.float32 if isinstance(lead, Widened) or isinstance(target, Widened) else dtype
-    if not ranked:
+    if ranked is None:
         return Problem(
             family,
             shape,

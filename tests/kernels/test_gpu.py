@@ -13,12 +13,21 @@ from ..families import module
 
 pytestmark = pytest.mark.gpu
 
+
+class SelfScaling(torch.nn.Module):
+    def forward(self, y_pred, target, mask, weights):
+        c = 4.685 * functional.robust_scale(y_pred, target, mask, dim=0)
+        return functional.tukey_biweight_loss(y_pred, target, c, mask, weights)
+
+
 LOSSES = {
     "huber": lambda: fusedloss.WeightedHuberLoss(),
     "per sample": lambda: fusedloss.CauchyLoss(torch.tensor(2.0), dim=1),
     "adaptive": lambda: fusedloss.AdaptiveRobustLoss(shape=(1, 2049)),
     "worst samples": lambda: fusedloss.CVaRLoss(0.1, "huber"),
     "worst elements": lambda: fusedloss.CVaRLoss(0.05, over="element"),
+    "trimmed within samples": lambda: fusedloss.TrimmedLoss(torch.tensor(0.2), over="within_sample"),
+    "self-scaling": SelfScaling,
 }
 
 
@@ -103,6 +112,22 @@ def test_graph_replay_with_new_data_and_upstream(name, warm_hint):
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-9)
 
 
+@pytest.mark.parametrize("build", [fusedloss.CVaRLoss, fusedloss.TrimmedLoss])
+def test_one_capture_serves_a_schedule(build):
+    inputs, upstream, fraction = batch(), torch.ones((), device="cuda"), torch.tensor(0.5, device="cuda")
+    scheduled = build(fraction, over="element")
+    with side_stream():
+        step(scheduled, inputs, upstream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = step(scheduled, inputs, upstream)
+    for value in (0.1, 0.29, 0.75):
+        fraction.fill_(value)
+        graph.replay()
+        fresh = inputs[0].detach().requires_grad_(), *inputs[1:]
+        assert_equal(found, step(build(value, over="element"), fresh, upstream))
+
+
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_side_stream(name):
     loss, inputs, upstream = LOSSES[name]().cuda(), batch(), torch.tensor(2.0, device="cuda")
@@ -124,7 +149,7 @@ def test_a_device_that_is_not_the_current_one(name):
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("name", ["adaptive", "worst elements"])
+@pytest.mark.parametrize("name", ["adaptive", "worst elements", "trimmed within samples", "self-scaling"])
 def test_compiled(name):
     loss, inputs, upstream = LOSSES[name]().cuda(), batch(), torch.ones((), device="cuda")
     found, expected = step(torch.compile(loss, fullgraph=True), inputs, upstream), step(loss, inputs, upstream)

@@ -29,6 +29,14 @@ def test_corrupted_labels(picture):
     assert errors["Tukey"] < 1.1 * errors["MSE, clean labels"]
 
 
+def test_any_units(picture):
+    errors = example("any_units").main(picture)
+    for name in ("Tukey, self-scaling", "Trimmed"):
+        assert errors[name][1000] == pytest.approx(errors[name][1], rel=0.01)
+        assert errors[name][1] < min(errors["MSE"][1] / 2, 1.1 * errors["MSE, clean labels"][1])
+    assert errors["Tukey, fixed c"][1000] > 2 * errors["Tukey, fixed c"][1]
+
+
 def test_warm_up(picture):
     errors = example("warm_up").main(picture)
     assert errors["Huber, then Tukey"] < errors["Huber"] / 2 < errors["Tukey from cold"] / 10
