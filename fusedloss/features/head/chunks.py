@@ -13,8 +13,8 @@ import torch
 from ...cpu import blocks
 from .layer import Layer
 
-# Elements in a chunk. On the CPU it stays in the cache from one product to the next.
-ON_CPU = 2**20
+# Elements in a chunk. On the CPU it is one block of the engine in float32, and stays in the cache between products.
+ON_CPU = blocks.BLOCK_BYTES // 4
 # On a GPU its work must outlast the eight launches that the host makes for it. Products in half precision run on
 # tensor cores, many times faster than the others.
 ON_GPU, ON_TENSOR_CORES = 2**22, 2**26
