@@ -172,6 +172,9 @@ def _compare(
                 returned = loss(*positional, **named)
         parts = returned if isinstance(returned, tuple) else (returned,)
         value, *samples = parts if reshape is None else [x.as_subclass(Tensor) for x in parts]
+        if loss is functional.robust_scale:
+            # It has no gradient.
+            return {"value": value}
         vector = torch.as_tensor(upstream, device=value.device, dtype=results.get("value", value).dtype)
         gradients = torch.autograd.grad(
             value, list(variables.values()), vector.to(value.dtype).expand_as(value), materialize_grads=True

@@ -17,7 +17,7 @@ from . import functional, nn, parallel, selection, special
 from .catalog import FAMILIES
 from .core.checks import FLOATS
 from .features.head import chunks
-from .losses import AdaptiveRobustLoss, CustomLoss, CVaRLoss, LinearLoss
+from .losses import AdaptiveRobustLoss, CustomLoss, CVaRLoss, LinearLoss, TrimmedLoss
 from .losses.base import ReducedLoss
 from .testing import Deviation, deviations
 
@@ -64,7 +64,9 @@ def _data(dtype: torch.dtype, device: str) -> Data:
     return Data((y_pred * size).to(device, dtype), target.to(device, dtype), mask.to(device), weights.to(device))
 
 
-def _check_module(build: Callable[..., ReducedLoss | CVaRLoss], data: Data, backend: str) -> Iterator[Deviation]:
+def _check_module(
+    build: Callable[..., ReducedLoss | CVaRLoss | TrimmedLoss], data: Data, backend: str
+) -> Iterator[Deviation]:
     y_pred, target, mask, weights = data
     module = build(backend=backend).to(y_pred.device)
     yield from deviations(module, y_pred, target, mask, weights, upstream=1024.0)
@@ -105,6 +107,18 @@ def _check_cvar(data: Data, backend: str) -> Iterator[Deviation]:
         yield from deviations(lambda losses, _, worst=worst: worst(losses), data.y_pred, blank)
 
 
+def _check_trimmed_mean(data: Data, backend: str) -> Iterator[Deviation]:
+    blank, trim = torch.zeros_like(data.y_pred), torch.tensor(0.2, device=data.y_pred.device)
+    for mask, dim in ((None, None), (data.mask, 0)):
+        middle = partial(functional.trimmed_mean, trim=trim, mask=mask, lower=0.1, dim=dim, backend=backend)
+        yield from deviations(lambda losses, _, middle=middle: middle(losses.abs()), data.y_pred, blank)
+
+
+def _check_scale(data: Data, backend: str) -> Iterator[Deviation]:
+    for dim in (None, 1):
+        yield from deviations(functional.robust_scale, data.y_pred, data.target, data.mask, dim=dim, backend=backend)
+
+
 def _check_drop_ins(data: Data, backend: str) -> Iterator[Deviation]:
     target = data.target.nan_to_num()
     for module in (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss):
@@ -130,6 +144,11 @@ CHECKS: dict[str, Callable[[Data, str], Iterator[Deviation]]] = {
     "cvar": _check_cvar,
     "cvar_of_samples": partial(_check_module, partial(CVaRLoss, 0.4, "huber")),
     "cvar_of_elements": partial(_check_module, partial(CVaRLoss, 0.05, "cauchy", over="element")),
+    "cvar_within": partial(_check_module, partial(CVaRLoss, 0.1, over="within_sample")),
+    "trimmed_mean": _check_trimmed_mean,
+    "trimmed_samples": partial(_check_module, partial(TrimmedLoss, 0.3, "huber")),
+    "trimmed_within": partial(_check_module, partial(TrimmedLoss, 0.1, "mae", over="within_sample")),
+    "robust_scale": _check_scale,
     "linear_head": _check_head,
     "drop_ins": _check_drop_ins,
 }

@@ -11,7 +11,6 @@ from ..problem.describe import Ranked
 from ..problem.inputs import beside
 from ..reference import sharded
 from ..selection import Median, Tail, Trim, Window
-from ..selection.fraction import read_fraction
 from . import subclasses
 
 
@@ -42,10 +41,8 @@ def ranked_axes(dim: Dim, group: Group) -> tuple[int, ...] | None:
 
 def checked_trim(trim: object, lower: object) -> Trim:
     upper, least = checks.dropped_fraction("trim", trim), checks.dropped_fraction("lower", lower)
-    if not isinstance(upper, Tensor) and not isinstance(least, Tensor):
-        # Two that have been through float32 may fall just short of the 1 that they stand for.
-        if least and upper + least > 0.999 and read_fraction(upper)[0] + read_fraction(least)[0] >= 1:
-            raise ValueError(f"trim + lower must be below 1, got trim={trim!r} and lower={lower!r}")
+    if not isinstance(upper, Tensor) and not isinstance(least, Tensor) and upper + least >= 1:
+        raise ValueError(f"trim + lower must be below 1, got trim={trim!r} and lower={lower!r}")
     return Trim(upper, least)
 
 

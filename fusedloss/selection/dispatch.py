@@ -37,4 +37,4 @@ def _library_runs_on(device: int) -> bool:
 
 @functools.cache
 def _warn_once(problem: str) -> None:
-    warnings.warn(f"fusedloss is selecting CVaR's tail with a slower sort: {problem}", RuntimeWarning, stacklevel=2)
+    warnings.warn(f"fusedloss is selecting with a slower sort: {problem}", RuntimeWarning, stacklevel=2)
