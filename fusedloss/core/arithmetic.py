@@ -19,6 +19,8 @@ from .types import Operand
 
 # Beyond this size 1 + y² equals y² in every dtype, and up to it y² stays far from overflow.
 FAR = 2**60
+# Products of up to four numbers between this and its reciprocal stay within float32's range, and need no care.
+TAME = 2**30
 
 _Same = TypeVar("_Same", bound=Operand)
 
@@ -60,8 +62,16 @@ class Arithmetic:
     def multiply_add(self, a: Tensor, b: Operand, c: Operand) -> Tensor:
         return a * b + c
 
-    def square_over(self, x: Tensor, divisor: Operand) -> Tensor:
-        return x * x / divisor
+    def product(self, a: Tensor, b: Tensor, factor: Operand, plus: float = 0.0) -> Tensor:
+        """(factor · a) · b, in that order, plus a number."""
+        return factor * a * b + plus if plus else factor * a * b
+
+    def squared_ratio(self, x: Tensor, scale: Operand, plus: float = 0.0) -> Tensor:
+        """(x / scale)², plus a number."""
+        if is_tame(scale):
+            return self.product(x, x, 1 / scale**2, plus)
+        ratio = x / scale
+        return self.product(ratio, ratio, 1.0, plus)
 
     def expm1(self, x: Tensor) -> Tensor:
         return x.expm1()
@@ -85,6 +95,11 @@ class TracedArithmetic(Arithmetic):
 
 
 EAGER, TRACED = Arithmetic(), TracedArithmetic()
+
+
+def is_tame(x: Operand) -> bool:
+    """Whether a parameter is a number of ordinary size."""
+    return not isinstance(x, Tensor) and 1 / TAME < x < TAME
 
 
 def at_most(x: Operand, bound: float) -> Operand:
@@ -140,9 +155,14 @@ def log1p_square(r: Tensor, scale: Operand, b: Operand, u: Tensor, far: Tensor |
     """
     if far is None:
         return u.log1p()
-    root = r.abs().clamp(min=smallest(r)).sqrt() * scale**-0.5
-    log = torch.where(far, root - 1, u).log1p()
-    return torch.where(far, 4 * log - as_tensor(r, b).log(), log)
+    if is_tame(scale):
+        base, power, shift = r.abs() * (1 / (scale * FAR)), 2, 2 * math.log(FAR)
+    else:
+        base, power, shift = r.abs().clamp(min=smallest(r)).sqrt() * scale**-0.5, 4, 0.0
+    # Compiled, `log1p` is slower than `log` with a term that restores what was rounded off 1 + u.
+    rounded = 1 + u
+    log = torch.where(far, base, rounded).log()
+    return torch.where(far, power * log + (shift - as_tensor(r, b).log()), log + (u - (rounded - 1)) / rounded)
 
 
 def sign(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ On the CPU `torch.where` costs as much as 25 multiplications, and a comparison a
 one pass where torch has an operator for two, and looks at the values to skip care that is not needed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -46,10 +46,16 @@ class BlockArithmetic(Arithmetic):
         c = as_tensor(a, c)
         return torch.addcmul(c, a, b) if isinstance(b, Tensor) else torch.add(c, a, alpha=b)
 
-    def square_over(self, x: Tensor, divisor: Operand) -> Tensor:
-        if isinstance(divisor, Tensor):
-            return x * x / divisor
-        return torch.addcmul(as_tensor(x, 0.0), x, x, value=1 / divisor)
+    def product(self, a: Tensor, b: Tensor, factor: Operand, plus: float = 0.0) -> Tensor:
+        if isinstance(factor, Tensor):
+            a, factor = factor * a, 1.0
+        return torch.addcmul(as_tensor(a, plus), a, b, value=factor)
+
+    def polynomial(self, x: Tensor, coefficients: Sequence[Operand]) -> Tensor:
+        result = self.multiply_add(x, coefficients[0], coefficients[1])
+        for coefficient in coefficients[2:]:
+            torch.addcmul(as_tensor(x, coefficient), result, x, out=result)
+        return result
 
 
 IN_BLOCK = BlockArithmetic()

@@ -24,14 +24,26 @@ The kernels take ρ = W · L · (1 - t · Q(t)) from the same polynomial Q. `wid
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..core.arithmetic import FAR, Arithmetic, at_least, at_most, largest, log1p_square, log2e, magnitude, row, select
+from ..core.arithmetic import (
+    FAR,
+    TAME,
+    Arithmetic,
+    at_least,
+    at_most,
+    is_tame,
+    largest,
+    log1p_square,
+    log2e,
+    magnitude,
+    row,
+    select,
+)
 from ..core.types import Operand
-from .family import Curve
+from .family import Curve, once
 
 
 def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Arithmetic) -> Curve:
@@ -44,14 +56,19 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
     # The exponents in E and in ψ, over the gap.
     rate, psi_rate = select(r, quadratic, 0.0, a / stretch), select(r, quadratic, 0.0, (a - 0.5) / stretch)
 
+    if is_tame(scale) and is_tame(b) and -1 <= a < 1 and magnitude(a) >= 1 / 16:
+        u = ops.product(r, r, 1 / (b * scale**2))
+        if ops.known_below(u, TAME**2):
+            return _tame_curve(r, u.log1p_(), a, scale, wide, ops)
+
     x = r / scale
-    u = ops.square_over(x, b)
+    u = ops.product(x, x, 1 / b)
     far = None
     if not ops.known_below(u, FAR**2 / 2):
         bound = select(r, quadratic, math.inf, at_most(b, 64) ** 0.5 * FAR)
         far = x.abs() > bound
         x = ops.clip(x, bound)
-        u = ops.square_over(x, b)
+        u = ops.product(x, x, 1 / b)
     linear = not ops.known_never(quadratic | (b > 1e6))
     if linear:
         u = select(r, quadratic, torch.zeros_like(u), u)
@@ -64,8 +81,8 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
     bounded = gap if far is None else gap.clamp(max=largest(r) / 8)
     height = b / 2 / stretch
 
-    sine = _once(lambda: x * (u + 1).rsqrt())
-    root_e = _once(lambda: (bounded * (rate * (log2e() / 2))).exp2())
+    sine = once(lambda: x * (u + 1).rsqrt())
+    root_e = once(lambda: (bounded * (rate * (log2e() / 2))).exp2())
 
     def rho() -> Tensor:
         # The nudge keeps t from being 0. For α < 0 the gap cancels against t, so both must be finite.
@@ -92,16 +109,15 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
     return rho, psi, d_alpha, d_scale
 
 
-def _once(compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """`functools.cache`, in a form that `torch.compile` can trace."""
-    results: list[Tensor] = []
-
-    def cached() -> Tensor:
-        if not results:
-            results.append(compute())
-        return results[0]
-
-    return cached
+def _tame_curve(r: Tensor, log: Tensor, a: Operand, scale: Operand, wide: bool, ops: Arithmetic) -> Curve:
+    """The same from L, where nothing can leave the range and α is not near 0. That saves half the operations."""
+    psi = once(lambda: ops.product(r, (log * ((a - 1) * log2e())).exp2_(), 1 / scale**2))
+    return (
+        lambda: (log * a).expm1_().mul_((1 - a) / a),
+        psi,
+        lambda: _alpha_slope(a, 1.0, 1 - a, log, (log * (a * log2e() / 2)).exp2_(), wide, ops),
+        lambda: ops.product(r, psi(), -1 / scale),
+    )
 
 
 def _nudge(like: Tensor) -> float:
@@ -114,7 +130,7 @@ def _alpha_slope(
 ) -> Tensor:
     """∂ρ/∂α, as line · E + rest. Each form sees its argument clamped, so that it stays finite where it is not used."""
     # No finite residual has so large an L, and the caller replaces the result at an infinite one.
-    log = (gap / stretch).clamp(max=1e4)
+    log = (gap / stretch if wide else gap).clamp(max=1e4)
     steep = wide and magnitude(a) > 1
     if ops.known_never(steep):
         line, rest = _gentle_slope(a, log, ops)

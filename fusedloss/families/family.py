@@ -25,6 +25,18 @@ _serial_numbers = itertools.count()
 _families: "weakref.WeakValueDictionary[str, Family]" = weakref.WeakValueDictionary()
 
 
+def once(compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """`functools.cache`, in a form that `torch.compile` can trace."""
+    results: list[Tensor] = []
+
+    def cached() -> Tensor:
+        if not results:
+            results.append(compute())
+        return results[0]
+
+    return cached
+
+
 @dataclass(frozen=True, eq=False)
 class Parameter:
     name: str

@@ -11,10 +11,22 @@ import math
 import torch
 from torch import Tensor
 
-from ..core.arithmetic import FAR, Arithmetic, as_tensor, at_most, largest, log1p_square, select, sign, smallest
+from ..core.arithmetic import (
+    FAR,
+    TAME,
+    Arithmetic,
+    as_tensor,
+    at_most,
+    is_tame,
+    largest,
+    log1p_square,
+    select,
+    sign,
+    smallest,
+)
 from ..core.types import Operand
 from .barron import barron_curve
-from .family import Curve
+from .family import Curve, once
 
 
 def mse(r: Tensor, ops: Arithmetic) -> Curve:
@@ -58,37 +70,40 @@ def smooth_l1(r: Tensor, beta: Operand, ops: Arithmetic) -> Curve:
 def pseudo_huber(r: Tensor, delta: Operand, ops: Arithmetic) -> Curve:
     """δ²(√(1 + (r/δ)²) - 1), which is r²/2 near 0. Multiplying out the root avoids the cancellation there."""
     clipped = ops.clip(r, at_most(delta * FAR, largest(r)))
-    y = clipped / delta
-    cosine = ops.multiply_add(y, y, 1.0).rsqrt()
+    cosine = ops.squared_ratio(clipped, delta, plus=1.0).rsqrt_()
     psi = clipped * cosine
 
     def d_delta() -> Tensor:
-        sine = y * cosine
+        sine = psi / delta
         tangent = sine / (1 + cosine)
         return r * tangent * tangent * sine
 
-    return lambda: psi / (1 + cosine) * r, lambda: psi, d_delta
+    return lambda: (psi / (1 + cosine)).mul_(r), lambda: psi, d_delta
 
 
 def cauchy(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
     """log(1 + (r/c)²), which is (r/c)² near 0."""
-    y = r / c
-    square = y * y
-    far = None
+    square = ops.squared_ratio(r, c)
+    if is_tame(c) and ops.known_below(square, TAME**2):
+        slope = once(lambda: r / ops.multiply_add(square, c * c / 2, c * c / 2))
+        return square.log1p, slope, lambda: ops.product(r, slope(), -1 / c)
+
+    far, held = None, r
     if not ops.known_below(square, FAR**2):
-        far = y.abs() > FAR
-        y = ops.clip(y, FAR)
-        square = y * y
+        far = square > float(FAR**2)
+        held = torch.where(far, 0, r)
+        square = ops.squared_ratio(held, c)
 
     def psi() -> Tensor:
         if far is None:
-            return y / (1 + square) * (2 / c)
-        return torch.where(far, 2, y) / torch.where(far, r, 1 + square) * select(r, far, 1.0, 2 / c)
+            return r / c / (1 + square) * (2 / c)
+        return torch.where(far, 2, held / c) / torch.where(far, r, 1 + square) * select(r, far, 1.0, 2 / c)
 
     def d_c() -> Tensor:
         # y² can underflow, and y/c overflow, where the result does neither.
-        root = y * (2 / c) ** 0.5
-        return root / (-1 - square) * root
+        root = held / c * (2 / c) ** 0.5
+        slope = root / (-1 - square) * root
+        return slope if far is None else torch.where(far, as_tensor(r, -2 / c), slope)
 
     return lambda: log1p_square(r, c, 1.0, square, far), psi, d_c
 
@@ -98,14 +113,14 @@ def tukey_biweight(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
     clipped = ops.clip(r, c)
     # Near either threshold one of these factors is small, and its subtraction is exact. Halved, neither overflows.
     half = c / 2
-    v = (ops.multiply_add(clipped, -0.5, half) / half) * (ops.multiply_add(clipped, 0.5, half) / half)
+    v = ops.multiply_add(clipped, -0.5, half).div_(half) * ops.multiply_add(clipped, 0.5, half).div_(half)
     square = v * v
 
     def d_c() -> Tensor:
         y = clipped / c
         return clipped * y * y * y * (v * (2 / 3) + 1 / 3)
 
-    return lambda: ops.multiply_add(square + v, 1 / 6, 1 / 6) * clipped * clipped, lambda: clipped * square, d_c
+    return lambda: ops.product((square + v).add_(1), clipped, 1 / 6).mul_(clipped), lambda: clipped * square, d_c
 
 
 def barron(r: Tensor, alpha: Operand, scale: Operand, ops: Arithmetic) -> Curve:

@@ -55,7 +55,7 @@ def detached(values: Sequence[Operand]) -> list[Operand]:
 
 
 def _parts(
-    rule: _Rule, kept: _Where, live: _Where, spare: _Where, variables: Sequence[Operand]
+    rule: _Rule, kept: _Where, live: _Where, spare: _Where, variables: Sequence[Operand], psi: Tensor | None = None
 ) -> Callable[[int, Tensor | None], Tensor]:
     """A function that gives ρ (part 0) or its derivative by variable `part - 1`, times a factor."""
     ops = arithmetic()
@@ -71,7 +71,9 @@ def _parts(
     curve = rule.family.formula(r, *parameters, ops)
 
     def part(index: int, factor: Tensor | None) -> Tensor:
-        value = curve[index]() if shield is None else torch.where(shield, curve[index](), 0)
+        value = psi if index == 1 and psi is not None else curve[index]()
+        if shield is not None:
+            value = torch.where(shield, value, 0)
         if spare is not None:
             value = torch.where(spare & ~value.isfinite(), 0, value)
         if factor is not None:
@@ -96,9 +98,19 @@ def _tensors(inputs: tuple[object, ...]) -> list[Tensor]:
 
 
 def _restored(ctx: _Context) -> tuple[_Where, _Where, _Where, list[Operand]]:
-    kept, live, spare, *tensors = ctx.saved_tensors
+    kept, live, spare, *tensors = ctx.saved_tensors[:7]
     slots = [number if tensor is None else tensor for number, tensor in zip(ctx.numbers, tensors, strict=True)]
     return kept, live, spare, [x for x in slots if x is not None]
+
+
+def _gradients(ctx: _Context, upstream: Tensor | None, psi: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    kept, live, spare, variables = _restored(ctx)
+    part = _parts(ctx.rule, kept, live, spare, variables, psi)
+    gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    for i, x in enumerate(variables):
+        if ctx.needs_input_grad[4 + i] and upstream is not None and isinstance(x, Tensor):
+            gradients[4 + i] = _summed(part(1 + i, upstream), x)
+    return tuple(gradients)
 
 
 class _Reverse(torch.autograd.Function):
@@ -120,13 +132,7 @@ class _Reverse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: _Context, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        kept, live, spare, variables = _restored(ctx)
-        part = _parts(ctx.rule, kept, live, spare, variables)
-        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        for i, x in enumerate(variables):
-            if ctx.needs_input_grad[4 + i] and upstream is not None and isinstance(x, Tensor):
-                gradients[4 + i] = _summed(part(1 + i, upstream), x)
-        return tuple(gradients)
+        return _gradients(ctx, upstream)
 
 
 class _Both(_Reverse):
@@ -147,6 +153,32 @@ class _Both(_Reverse):
             part = _parts(ctx.rule, kept, live, spare, variables)
             first, *rest = [part(1 + i, tangent) for i, tangent in enumerate(tangents[4:]) if tangent is not None]
             return sum(rest, first)
+
+
+class _Compiled(_Reverse):
+    """Finds ψ before ρ, and saves it.
+
+    Inductor would save ψ anyway. But it stores that in the loop which sums ρ only if it meets ψ first, and otherwise
+    reads the inputs twice.
+    """
+
+    @staticmethod
+    def forward(  # type: ignore[override]
+        rule: _Rule, kept: _Where, live: _Where, spare: _Where, r: Tensor, first: _Slot, second: _Slot, third: _Slot
+    ) -> tuple[Tensor, Tensor]:
+        variables = [x for x in (r, first, second, third) if x is not None]
+        psi = _parts(rule, kept, None, spare, variables)(1, None).clone()
+        return psi, _Reverse.forward(rule, kept, live, spare, r, first, second, third)
+
+    @staticmethod
+    def setup_context(ctx: _Context, inputs: tuple[object, ...], output: tuple[Tensor, Tensor]) -> None:  # type: ignore[override]
+        _Reverse.setup_context(ctx, inputs, output[1])
+        ctx.save_for_backward(*_tensors(inputs), output[0])
+        ctx.mark_non_differentiable(output[0])
+
+    @staticmethod
+    def backward(ctx: _Context, _: Tensor, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return _gradients(ctx, upstream, ctx.saved_tensors[7])
 
 
 # Gauss-Legendre points and weights on [0, 1]. With n of them, `_expansion` is exact to derivatives of order 2n.
@@ -210,4 +242,6 @@ def rho(
     if probes.is_recorded() or (compiling and probes.is_transformed()):
         return _expansion(rule, both(kept, live), spare, [r, *parameters])
     slots = [*parameters, None, None, None][:3]
-    return (_Reverse if compiling else _Both).apply(rule, kept, live, spare, r, *slots)
+    if compiling:
+        return _Compiled.apply(rule, kept, live, spare, r, *slots)[1]
+    return _Both.apply(rule, kept, live, spare, r, *slots)
