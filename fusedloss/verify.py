@@ -17,7 +17,7 @@ from . import functional, nn, parallel, selection, special
 from .catalog import FAMILIES
 from .core.checks import FLOATS
 from .features.head import chunks
-from .losses import AdaptiveRobustLoss, CustomLoss, CVaRLoss, LinearLoss, TrimmedLoss
+from .losses import AdaptiveRobustLoss, CauchyLoss, CustomLoss, CVaRLoss, LinearLoss, NormLoss, TrimmedLoss
 from .losses.base import ReducedLoss
 from .testing import Deviation, deviations
 
@@ -100,6 +100,21 @@ def _check_custom(data: Data, backend: str) -> Iterator[Deviation]:
     yield from _check_module(partial(CustomLoss, _every_function, c=c), data, backend)
 
 
+def _check_samples(data: Data, backend: str) -> Iterator[Deviation]:
+    yield from deviations(CauchyLoss(backend=backend), *data, return_samples=True, upstream=1024.0)
+
+
+def _check_norms(data: Data, backend: str) -> Iterator[Deviation]:
+    """Each row is cut into vectors, in each of the ways that the kernels tell apart. The first is an exact hit."""
+    for length, axis in ((3, 2), (2, 1), (32, 2)):
+        y_pred, target = (x[:, :96].reshape(ROWS, -1, length).clone() for x in (data.y_pred, data.target.nan_to_num()))
+        mask = data.mask[:, : 96 // length]
+        target[:, 0], target[~mask] = y_pred[:, 0], math.nan
+        y_pred, target = (x.movedim(2, axis).contiguous() for x in (y_pred, target))
+        loss = NormLoss(CauchyLoss(), axis, backend=backend)
+        yield from deviations(loss, y_pred, target, mask, data.weights, upstream=1024.0)
+
+
 def _check_cvar(data: Data, backend: str) -> Iterator[Deviation]:
     blank = torch.zeros_like(data.y_pred)
     for mask, tail in ((None, "ceil"), (data.mask, "exact")):
@@ -123,6 +138,8 @@ def _check_drop_ins(data: Data, backend: str) -> Iterator[Deviation]:
     target = data.target.nan_to_num()
     for module in (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss):
         yield from deviations(module(), data.y_pred, target)
+    var = (data.y_pred.square() + target.square()).requires_grad_()
+    yield from deviations(nn.GaussianNLLLoss(eps=0.01), data.y_pred, target, var)
     for function in (special.huber, special.pseudo_huber):
         yield from deviations(lambda r, _, f=function: f(1.5, r), data.y_pred, torch.zeros_like(target))
 
@@ -141,6 +158,8 @@ CHECKS: dict[str, Callable[[Data, str], Iterator[Deviation]]] = {
     "adaptive": partial(_check_module, AdaptiveRobustLoss),
     "adaptive_per_row": partial(_check_module, partial(AdaptiveRobustLoss, 0.5, shape=(ROWS, 1))),
     "custom": _check_custom,
+    "return_samples": _check_samples,
+    "norms": _check_norms,
     "cvar": _check_cvar,
     "cvar_of_samples": partial(_check_module, partial(CVaRLoss, 0.4, "huber")),
     "cvar_of_elements": partial(_check_module, partial(CVaRLoss, 0.05, "cauchy", over="element")),

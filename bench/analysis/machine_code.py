@@ -17,8 +17,10 @@ from torch import Tensor
 import fusedloss
 from fusedloss import dispatch
 from fusedloss.catalog import FAMILIES
+from fusedloss.families import GAUSSIAN_NLL
 from fusedloss.kernels import geometry
 from fusedloss.kernels import launch as launcher
+from fusedloss.problem.inputs import Inputs
 
 from ..suite import contests, textbook
 from . import offline
@@ -31,6 +33,9 @@ ADAPTIVE_BUDGET = {torch.float32: 96, torch.bfloat16: 72, torch.float16: 72}
 SHORT_ROWS = [("huber", (20_001, 3)), ("smooth_l1", (20_001, 4)), ("quantile", (301, 24, 9))]
 # The textbook formulas that are also measured as a `CustomLoss`, which may take this many times the instructions.
 CUSTOM, CUSTOM_BUDGET = ("huber", "cauchy", "tukey_biweight"), 1.5
+# Shapes of vectors, and their axis. Those of more than 16 components are read in chunks.
+VECTORS: list[tuple[tuple[int, ...], int]] = [((20_001, n), -1) for n in (2, 3, 9, 16, 768)]
+VECTORS += [((4, n, 64, 96), 1) for n in (2, 3, 16, 64)]
 EXTRAS = ("row mask", "row weights", "column parameters")
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]*)(.*?);", re.MULTILINE)
@@ -83,7 +88,8 @@ def cost(launch: offline.Launch) -> Cost:
     loop = _main_loop(_dump(cubin, "-sass"))
     usage = dict(re.findall(r"([A-Z]+):(\d+)", _dump(cubin, "-res-usage")))
     spec = cast(launcher.Spec, launch.arguments[-1])
-    elements = math.prod(spec.tilings[0].shape) / spec.threads
+    components = 1 if spec.vectors is None else spec.vectors.length or spec.vectors.chunk
+    elements = math.prod(spec.tilings[0].shape) * components / spec.threads
     loads = {i: _bits(op) for i, op in enumerate(loop) if op.startswith("LDG")}
     last_load = max(loads, key=lambda i: (loads[i], i))
     return Cost(
@@ -131,6 +137,30 @@ def short_rows_cost(name: str, dtype: torch.dtype, shape: tuple[int, ...], extra
         found = cost(main_launch(loss, torch.zeros(shape, dtype=dtype), torch.zeros(shape, dtype=dtype), **options))
     sizes, regions, _ = spy.call_args.args
     return found._replace(filled=geometry.filled(sizes, regions))
+
+
+def norm_cost(shape: tuple[int, ...], axis: int, dtype: torch.dtype) -> Cost:
+    """For Huber's loss of masked vectors, per component. Of long vectors' two loops, this is the shorter."""
+    y_pred, target = torch.zeros(shape, dtype=dtype), torch.zeros(shape, dtype=dtype)
+    loss = fusedloss.NormLoss(fusedloss.WeightedHuberLoss(), axis, backend="triton")
+    return cost(main_launch(loss, y_pred, target, mask=target.select(axis, 0) == 0))
+
+
+def samples_cost(dtype: torch.dtype) -> Cost:
+    """For a mean of Huber's loss with a weight for each image, and with `return_samples`."""
+    y_pred, target = torch.zeros(2, 8, 4, 64, 64, dtype=dtype)
+    loss = fusedloss.WeightedHuberLoss(normalize="numel", backend="triton")
+    return cost(main_launch(loss, y_pred, target, weights=torch.ones(8), return_samples=True))
+
+
+def gaussian_cost(dtype: torch.dtype) -> Cost:
+    """For the likelihood's mean with both gradients. The drop-in takes no backend, so this is its inner call."""
+
+    def loss(y_pred: Tensor, target: Tensor) -> Tensor:
+        inputs = Inputs(y_pred, target, parameters=(torch.ones_like(target, requires_grad=True), 1e-6, 0.0))
+        return dispatch.loss(GAUSSIAN_NLL, inputs, "mean", None, "triton")
+
+    return cost(main_launch(loss, *torch.zeros(2, 2**16, dtype=dtype)))
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
@@ -185,5 +215,22 @@ def report() -> str:
             f"| {name} | {list(shape)} | {extra} | {_dtype_name(dtype)} | {found.instructions:.1f} | {found.registers} "
             f"| {found.spilled_bytes} | {', '.join(map(str, found.load_bits))} | {min(found.store_bits)} "
             f"| {found.filled:.0%} |"
+        )
+    lines += [
+        "",
+        "## Norms, samples and the Gaussian likelihood",
+        "",
+        "A norm's instructions are per component. Beyond 16 components they are those of the shorter of two loops.",
+        "",
+        "| Call | dtype | Instructions | Registers | Spills | Load bits | Store bits |",
+        "|---|---|--:|--:|--:|--:|--:|",
+    ]
+    calls = {f"`NormLoss` of {list(shape)}, axis {axis}": partial(norm_cost, shape, axis) for shape, axis in VECTORS}
+    calls |= {"`return_samples`": partial(samples_cost), "`GaussianNLLLoss`": partial(gaussian_cost)}
+    for (call, find), dtype in itertools.product(calls.items(), (torch.float32, torch.bfloat16)):
+        found = find(dtype)
+        lines.append(
+            f"| {call} | {_dtype_name(dtype)} | {found.instructions:.1f} | {found.registers} | {found.spilled_bytes} "
+            f"| {', '.join(map(str, found.load_bits))} | {min(found.store_bits)} |"
         )
     return "\n".join(lines) + "\n"

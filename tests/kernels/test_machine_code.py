@@ -75,6 +75,32 @@ def test_parameters_learned_for_each_lane_do_not_spill(name, call, compiler):
     assert compiler(machine_code.cost, sweeps[-1]).spilled_bytes == 0
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        ((20_001, 3), -1, torch.float32),
+        ((20_001, 3), -1, torch.bfloat16),
+        ((20_001, 16), -1, torch.float32),
+        ((4, 2, 64, 96), 1, torch.bfloat16),
+        ((500, 768), -1, torch.float32),
+    ],
+    ids=str,
+)
+def test_norms_keep_wide_accesses(shape, axis, dtype, compiler):
+    cost = compiler(machine_code.norm_cost, shape, axis, dtype)
+    assert (max(cost.load_bits), cost.store_bits) == (128, (128,))
+    assert (cost.spilled_bytes, cost.divisions, cost.early_arithmetic) == (0, 0, 0)
+    assert 5 < cost.instructions <= machine_code.BUDGET[dtype] and cost.registers <= 128
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("find", "streams"), [(machine_code.samples_cost, 3), (machine_code.gaussian_cost, 5)])
+def test_samples_and_the_gaussian_likelihood_are_bound_by_memory(find, streams, dtype, compiler):
+    cost = compiler(find, dtype)
+    assert (cost.load_bits, cost.store_bits, cost.spilled_bytes, cost.early_arithmetic) == ((128,), (128,), 0, 0)
+    assert 5 < cost.instructions <= machine_code.BUDGET[dtype] * streams / 3
+
+
 def strided_call(layout, dtype):
     image = torch.zeros(4, 16, 40, 96, dtype=dtype)
     last = image.contiguous(memory_format=torch.channels_last)

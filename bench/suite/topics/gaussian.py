@@ -10,6 +10,7 @@ import fusedloss
 from .. import targets, tuned
 from ..cases import BOTH, EAGER, Case, Scale, cross
 from ..contests import Contest, draw_inputs
+from ..targets import Lead
 from ..topic import Topic
 
 LOSSES = ("gaussian_nll",)
@@ -41,5 +42,6 @@ TOPIC = Topic(
     cases=_default,
     full=lambda scale: cross(LOSSES, [scale.headline], BOTH, dtype=["float32", "bfloat16"]),
     launched=lambda elements: cross(LOSSES, [elements]),
+    leads=[Lead("`GaussianNLLLoss` over `torch.compile`", LOSSES, "compiled", gpu=1)],
     targets=lambda scale: [targets.memory("Peak memory of `GaussianNLLLoss`", LOSSES, scale)],
 )

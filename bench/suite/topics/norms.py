@@ -72,6 +72,10 @@ TOPIC = Topic(
     cases=_default,
     full=_full,
     launched=lambda elements: cross(["norm_points", "norm_flow", "norm_embeddings"], [elements]),
-    leads=[Lead("`NormLoss` over eager", list(VECTORS), "eager", cpu=2, gpu=2, upstreams=["one"])],
+    leads=[
+        Lead("`NormLoss` over eager `vector_norm`", list(VECTORS), "textbook", cpu=2),
+        Lead("`NormLoss` over the fastest eager form", list(VECTORS), "eager", cpu=2),
+        Lead("`NormLoss` over `torch.compile`", list(VECTORS), "compiled", gpu=1),
+    ],
     targets=lambda scale: [targets.memory("Peak memory of `NormLoss`", list(VECTORS), scale)],
 )

@@ -10,6 +10,7 @@ import fusedloss
 from .. import targets, tuned
 from ..cases import BOTH, EAGER, Case, Scale, cross
 from ..contests import Contest, draw_inputs
+from ..targets import Lead
 from ..topic import Topic
 
 LOSSES = ("samples",)
@@ -50,5 +51,6 @@ TOPIC = Topic(
     cases=_default,
     full=lambda scale: cross(LOSSES, [scale.headline], BOTH, dtype=["float32", "bfloat16"]),
     launched=lambda elements: cross(LOSSES, [elements]),
+    leads=[Lead("`return_samples` over `torch.compile`", LOSSES, "compiled", gpu=1)],
     targets=lambda scale: [targets.memory("Peak memory with `return_samples`", LOSSES, scale)],
 )
