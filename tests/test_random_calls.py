@@ -107,8 +107,9 @@ class Call:
 
     def draw_options(self):
         if self.family in EXACT and self.pick([False, True, False]):
-            choices = {"alpha": [0.3, 1.0, 0.01], "over": ["sample", "element"], "tail": ["ceil", "exact"]}
-            return {"reduction": self.pick(["mean", "sum"]), **{name: self.pick(x) for name, x in choices.items()}}
+            worst = {"alpha": [0.3, 1.0, 0.01], "tail": ["ceil", "exact"], "reduction": ["mean", "sum"]}
+            choices = self.pick([worst, {"trim": [0.3, 0.0, 0.9]}]) | {"over": ["sample", "element", "within_sample"]}
+            return {name: self.pick(x) for name, x in choices.items()}
         options = {"reduction": self.pick(["mean", "sum", "none"])}
         if options["reduction"] == "mean":
             options["normalize"] = self.pick(["weights", "valid", "numel", 3.0, 0, torch.tensor(5), torch.tensor(0.0)])
@@ -124,7 +125,8 @@ class Call:
         if "over" in options:
             base = FAMILIES[self.family].module(**{name: leaves[name] for name in names(self.family)})
             data = {name: x for name, x in leaves.items() if name not in names(self.family)}
-            value = fusedloss.CVaRLoss(base_loss=base, **options, backend=backend)(**data)
+            ranked = fusedloss.TrimmedLoss if "trim" in options else fusedloss.CVaRLoss
+            value = ranked(base_loss=base, **options, backend=backend)(**data)
         else:
             value = FAMILIES[self.family].function(**leaves, **options, backend=backend)
         pattern = (torch.arange(value.numel(), device=device) % 3 + 1).view(value.shape) if upstream < 0 else 1
@@ -151,7 +153,7 @@ def check(call):
     for upstream in call.upstreams:
         expected, terms = call.run(wide, "torch", upstream)
         size = expected.abs()
-        if cancels and call.options["reduction"] != "none":
+        if cancels and call.options.get("reduction") != "none":
             whole = {name: x for name, x in wide.items() if name != "weights"} | {"weights": wide["weights"].abs()}
             size = size + FAMILIES[call.family].function(**whole, reduction="sum", backend="torch")
         for backend, device in (("torch", "cpu"), ("auto", "cpu"), ("triton", DEVICE)):

@@ -26,6 +26,8 @@ LOSSES = {
     "adaptive": lambda **o: fusedloss.AdaptiveRobustLoss(shape=(1, 2), **o),
     "worst samples": lambda **o: fusedloss.CVaRLoss(0.3, "huber", **o),
     "worst elements": lambda **o: fusedloss.CVaRLoss(0.27, over="element", tail="exact", **o),
+    "worst of each sample": lambda **o: fusedloss.CVaRLoss(0.5, over="within_sample", **o),
+    "trimmed samples": lambda **o: fusedloss.TrimmedLoss(torch.tensor(0.3), "huber", **o),
 }
 # Where the second and third ranks' shards start, step by step.
 SHARDS = [(3, 3), (0, 10), (11, 11), (1, 6)]
@@ -111,6 +113,16 @@ def check_rank(rank):
     with torch.autograd.graph.save_on_cpu():
         fusedloss.functional.cvar(mine, k=2, group=group).backward()
     assert mine.grad == (1.5 if rank else 0)
+
+    # Both ends come from other ranks, and would round to the first rank's item.
+    mine = torch.tensor([[1], [1 - 1e-4, 0], [1 + 1e-4, 9]][rank], dtype=torch.float32 if rank else torch.float16)
+    middle = fusedloss.functional.trimmed_mean(mine.requires_grad_(), 0.2, lower=0.2, group=group)
+    assert middle.item() == pytest.approx(1) and torch.autograd.grad(middle, mine)[0].tolist() == [1, 0][: len(mine)]
+    for backend in ("auto", "torch"):
+        for r in (everything, torch.tensor([0.0, 0, 0, 1, 0, 5]), torch.zeros(6)):
+            whole, part = (r, 0 * r, r != 2), [x.tensor_split((2, 2))[rank] for x in (r, 0 * r, r != 2)]
+            scale = fusedloss.functional.robust_scale
+            torch.testing.assert_close(scale(*part, group=group, backend=backend), scale(*whole))
 
     y_pred, weights = torch.tensor([2.0, torch.inf], requires_grad=True), torch.tensor([1.0, 0], requires_grad=True)
     mse = fusedloss.WeightedMSELoss(group=group)

@@ -2,10 +2,12 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
 
 import fusedloss
 from fusedloss import functional
@@ -130,6 +132,33 @@ def check_the_rest(meshes, draw):
         assert_same(adaptive, [*batch(draw), *torch.randn(2, 1, 2, 1, dtype=torch.float64)], meshes, draw)
 
 
+def check_ranked(meshes, draw):
+    for dim in (None, None, 0, 1, (1, 2), (0, 2), (0, 1, 2)):
+        y_pred, target, mask, _ = tensors = batch(draw)
+        tied, backend = torch.rand(SHAPE, dtype=torch.float64).mul(6).round(), draw.choice(["auto", "torch", "triton"])
+        options = {"dim": dim, "backend": backend}
+        middle = partial(functional.trimmed_mean, lower=0.2, **options)
+        assert_same(lambda x, mask, middle=middle: middle(x, torch.tensor(0.3), mask), [tied, mask], meshes, draw)
+        assert_same(partial(functional.robust_scale, **options), [y_pred, target, mask], meshes, draw)
+        over = draw.choice(["sample", "within_sample", "within_sample"])
+        assert_same(fusedloss.TrimmedLoss(0.3, over=over, backend=backend), tensors, meshes, draw)
+
+    x = distribute_tensor(torch.randn(8, 5), meshes[0], [Shard(0)]).requires_grad_()
+    with CommDebugMode() as exchanges:
+        by_row = functional.cvar(x, 0.4, dim=1)
+    assert by_row.placements == (Shard(0),) and exchanges.get_total_counts() == 0
+    with CommDebugMode() as exchanges:
+        functional.trimmed_mean(x, 0.1).backward()
+    assert [*exchanges.get_comm_counts().items()] == [(torch.ops.c10d.allreduce_, 6)]
+
+    def step(y_pred, target):
+        c = functional.robust_scale(y_pred, target, dim=1) + functional.robust_scale(y_pred, target)
+        return fusedloss.TrimmedLoss(0.3, "cauchy", over="within_sample")(y_pred, target, c=c)
+
+    compiled, tensors = torch.compile(step, backend="aot_eager", fullgraph=True), [x.detach(), x.detach() ** 2]
+    torch.testing.assert_close(outcome(compiled, tensors), outcome(step, [*map(gathered, tensors)]))
+
+
 def check_known_values(line, square):
     target = distribute_tensor(torch.tensor([[1.0, 1], [3, 3], [5, 5], [7, 7]]), line, [Shard(1)])
     assert fusedloss.CVaRLoss(0.5, "mae")(target * 0, target, target > 0).full_tensor() == 6
@@ -166,6 +195,7 @@ def check_rank(rank):
     draw = random.Random(0)
     check_families(meshes, draw)
     check_the_rest(meshes, draw)
+    check_ranked(meshes, draw)
     check_known_values(*meshes)
 
 
