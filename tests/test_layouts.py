@@ -143,6 +143,10 @@ def test_scalars_and_empty_tensors(family, shape, backend):
 def test_lazily_negated_and_zero_tensors(backend):
     negated = torch.complex(torch.zeros(2), torch.tensor([1.0, 2.0])).conj().imag
     y_pred = torch.ones(2, requires_grad=True)
+    if backend == "triton":
+        with pytest.raises(ValueError, match="lazily negated"):
+            loss("mse", y_pred, negated, backend=backend)
+        negated = negated.resolve_neg()
     value = loss("mse", y_pred, negated, backend=backend)
     value.sgn().backward()
     assert value.item() == 6.5 and y_pred.grad.tolist() == [0, 0]

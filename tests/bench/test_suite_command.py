@@ -41,9 +41,9 @@ def saved_times(folder):
 
 
 def test_some_rows_are_measured_again_and_the_rest_kept(bench, tmp_path):
-    assert bench("cauchy-2p24 and not compiled") == 0
-    assert bench("cauchy-2p24 and glibc", 2.0, keep=tmp_path) == 0
-    both = {"cauchy-2p24-float32": 1.0, "cauchy-2p24-float32-glibc": 2.0}
+    assert bench("tukey_biweight-2p24 and not custom and not compiled") == 0
+    assert bench("tukey_biweight-2p24 and not custom and glibc", 2.0, keep=tmp_path) == 0
+    both = {"tukey_biweight-2p24-float32": 1.0, "tukey_biweight-2p24-float32-glibc": 2.0}
     assert saved_times(tmp_path) == both
     page = (tmp_path / "cpu.md").read_text()
     assert page.index("| 2.50× | 1 of 1 measured | 100.00× |") < page.index("| 5.00× | 1 of 1 measured | 50.00× |")
@@ -54,8 +54,8 @@ def test_some_rows_are_measured_again_and_the_rest_kept(bench, tmp_path):
         assert bench("cauchy", keep=tmp_path) == pytest.ExitCode.USAGE_ERROR
     assert saved_times(tmp_path) == both
 
-    assert bench("cauchy-2p24 and glibc", None, keep=tmp_path) == 1
-    assert saved_times(tmp_path) == {"cauchy-2p24-float32": 1.0}
+    assert bench("tukey_biweight-2p24 and not custom and glibc", None, keep=tmp_path) == 1
+    assert saved_times(tmp_path) == {"tukey_biweight-2p24-float32": 1.0}
 
 
 @pytest.mark.parametrize(("allocator", "setting"), [("mapped", "0"), ("glibc", None)])
