@@ -48,6 +48,7 @@ AS_WRITTEN = {
     "in place": in_place,
     "no_grad inside": reweighted,
     "a backward of its own": lambda r, c: Rounded.apply(r) * c,
+    "synonyms": lambda r, c: r.sgn() * r + torch.true_divide(r, c).negative().absolute() + r.where(r > 0, 2.0),
     "keyword only": lambda r, *, c: abs(r) * c,
     "masks as numbers": lambda r, c: (r < 0).float() * r * r + (2 * (r > c) - 1) * r + (r > 1).long() * c,
     "tensors made inside": lambda r, c: torch.max(r, torch.tensor(0.5)) + r.new_ones(1) * torch.tensor(2.0).log() * c,
@@ -80,9 +81,25 @@ def test_results_that_do_not_vary_count_for_each_element(name, backend, device):
     torch.testing.assert_close([found, *torch.autograd.grad(found, (y_pred, c))], [rho.sum(), -psi, d_c.sum()])
 
 
+def helper(c):
+    return math.log10(c)
+
+
+class Scaled:
+    def __call__(self, r, c):
+        return r * math.log2(c)
+
+
+def closed_over(function):
+    return lambda r, c: r * function(c)
+
+
 # In torch these take the parameter only as a number.
 WANT_NUMBERS = {
     "math": lambda r, c: r * r * math.log(1 + c) / sqrt(c) + math.exp(-c) * math.log(c, 3) * math.pow(c, 2) * math.pi,
+    "math in a helper": closed_over(lambda c: helper(c)),
+    "math in a closure": closed_over(math.tanh),
+    "math in an object": Scaled(),
     "softplus": lambda r, c: F.softplus(r, beta=c),
     "huber": lambda r, c: F.huber_loss(r, torch.zeros_like(r), reduction="none", delta=c),
     "smooth l1": lambda r, c: F.smooth_l1_loss(r, torch.zeros_like(r), reduction="none", beta=c),
@@ -123,6 +140,10 @@ def test_a_partial_fixes_an_argument_unless_it_is_given():
 @pytest.mark.parametrize("rho", [torch.abs, torch.Tensor.square, abs, F.softplus, F.relu, torch.nn.Softplus(3)])
 def test_functions_and_modules_of_torch_serve(rho):
     torch.testing.assert_close(CustomLoss(rho).rho(R), rho(R))
+
+
+def test_a_function_without_a_signature_takes_its_parameters_by_name():
+    torch.testing.assert_close(CustomLoss(F.softplus, beta=3.0).rho(R), F.softplus(R, beta=3.0))
 
 
 def test_functions_of_one_name_keep_their_own_results(backend, device):
@@ -189,10 +210,6 @@ def first_row_doubled(r):
     return r * factor
 
 
-def helper(c):
-    return math.log(c)
-
-
 REFUSED = [
     ("elementwise.*mean", lambda r: r - r.mean()),
     ("elementwise.*max", lambda r: r / r.abs().max()),
@@ -216,7 +233,7 @@ REFUSED = [
     ("branch", lambda r: r if r > 0 else -r),
     ("branch", lambda r, c=1.0: r / max(c, 1e-3)),
     ("read a value", lambda r, c=1.0: r * float(c)),
-    ("read a value", lambda r, c=1.0: r * helper(c)),
+    ("read a value", lambda r, c=1.0: r * np.log(c)),
     ("read a value", lambda r: torch.from_numpy(np.abs(r.detach()))),
     ("both as a number", lambda r, c=1.0: r.clamp(0, c) * Rounded.apply(c)),
     ("close over", lambda r: r * OUTSIDE),
@@ -256,3 +273,8 @@ def test_function_is_refused_when_the_module_is_made(message, rho):
 def test_wrong_arguments_are_named(message, rho, parameters):
     with pytest.raises(TypeError, match=message):
         CustomLoss(rho, **parameters)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_function_serves():
+    torch.testing.assert_close(CustomLoss(torch.jit.script(berhu), c=0.7).rho(R), berhu(R, 0.7))

@@ -1,7 +1,7 @@
 """A family from a user's ρ.
 
 signature    which of its arguments are parameters
-trace        runs it and its backward under `recorder`, with `spellings` in force, and gives a `graph.Program`
+trace        runs it and its backward under `recorder`, with `spellings` and `tensor_math`, and gives a `graph.Program`
 simplify     shortens that program's slopes
 source       writes the program as a torch and a Triton formula, from the table in `operators`
 """

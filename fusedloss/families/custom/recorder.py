@@ -19,7 +19,7 @@ from .spellings import Refusal
 # These give their operand's values, if they keep its shape.
 _COPIES = {"alias", "detach", "clone", "view", "_unsafe_view", "expand", "_to_copy"}
 # These give a constant, whatever their operand holds.
-_FILLS = {"lift_fresh", "scalar_tensor", "zero", "_efficientzerotensor"}
+_FILLS = {"lift_fresh", "scalar_tensor", "zero"}
 _FILLS |= {form.format(x) for x in ("zeros", "ones", "full", "empty") for form in ("{}", "{}_like", "new_{}")}
 _FILLS |= {"empty_strided", "new_empty_strided"}
 _SYNONYMS = {"sgn": "sign", **{f"bitwise_{x}": f"logical_{x}" for x in ("and", "or", "xor", "not")}}
@@ -86,6 +86,7 @@ class Recorder(probes.DispatchMode):
         is_cut_off = node in self.graph.sloped and not x.requires_grad
         return self.graph.apply("detach", node) if is_cut_off else node
 
+    @probes.never_compiled
     def __torch_dispatch__(
         self,
         func: probes.Overload,
@@ -99,12 +100,17 @@ class Recorder(probes.DispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Refusal(f"rho must be a fixed function of its arguments, but it draws random numbers with {name}")
         args = [self._in_range(x) for x in args]
+        if name == "_efficientzerotensor":
+            # Such a tensor has no memory to go by.
+            return self._filled(name, func(*args, **kwargs).clone())
         if name in _FILLS:
             return self._filled(name, cast(Tensor, func(*args, **kwargs)))
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         if "out" in kwargs:
             raise Refusal(f"rho must not call {name} with out=, which autograd cannot follow")
-        if {self.is_constant(x) for x in tensors} == {True}:
+        if any(isinstance(x, list) and any(isinstance(entry, Tensor) for entry in x) for x in args):
+            raise _not_elementwise(name)
+        if False not in {self.is_constant(x) for x in tensors}:
             return self._filled(name, func(*args, **kwargs))
         if name in _COPIES:
             return self._copied(name, tensors[0], cast(Tensor, func(*args, **kwargs)))
@@ -197,8 +203,6 @@ def _acts_elementwise(
     func: probes.Overload, args: Sequence[object], kwargs: Mapping[str, object], shape: Shape
 ) -> bool:
     """Whether an operator gives some varied elements what it gives each of them alone. Many such have no tag."""
-    if any(isinstance(x, list) and any(isinstance(entry, Tensor) for entry in x) for x in args):
-        return False
     count = math.prod(shape)
     varied = {
         i: torch.arange(count).add(i).mul(2).sin().to(x.dtype)

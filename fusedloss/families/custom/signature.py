@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor, nn
 
 from ...core import checks
-from .spellings import with_tensor_math
+from .tensor_math import with_tensor_math
 from .trace import Rho
 
 # The kernels have this many slots.
@@ -18,12 +18,12 @@ def name(rho: Callable[..., Tensor]) -> str:
     return name(rho.func) if isinstance(rho, functools.partial) else getattr(rho, "__name__", type(rho).__name__)
 
 
-def _after_residual(rho: Callable[..., Tensor]) -> list[inspect.Parameter]:
+def _after_residual(rho: Callable[..., Tensor], given: Mapping[str, object]) -> list[inspect.Parameter]:
     try:
         arguments = list(inspect.signature(rho.forward if isinstance(rho, nn.Module) else rho).parameters.values())
     except ValueError:
-        # torch's own functions, such as `torch.abs`, have no signature.
-        return []
+        # Scripted functions and those of torch's C++ have no signature, so the caller's word is taken.
+        return [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in given]
     if not arguments or arguments[0].kind in (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD):
         raise TypeError(f"rho must take the residual as its first argument, but {name(rho)} takes none by position")
     return [x for x in arguments[1:] if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
@@ -36,7 +36,7 @@ def parameters(rho: Callable[..., Tensor], given: Mapping[str, object]) -> tuple
     """
     if not callable(rho) or isinstance(rho, type):
         raise TypeError(f"rho must be a function of the residual, such as lambda r: r * r, got {rho!r}")
-    arguments = _after_residual(rho)
+    arguments = _after_residual(rho, given)
     names = [x.name for x in arguments]
     if unknown := [key for key in given if key not in names]:
         takes = f"takes {', '.join(names)} after the residual" if names else "takes only the residual"

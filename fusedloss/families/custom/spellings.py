@@ -1,13 +1,11 @@
 """Calls that are spelled with simple tensor operations while a user's ρ is traced.
 
-`math.log(c)` and `F.softplus(r, beta=c)` want a Python number, but a parameter is traced as a tensor, so that it can
+`r.clamp(0, c)` and `F.softplus(r, beta=c)` want a Python number, but a parameter is traced as a tensor, so that it can
 vary and be learned. Other forms in `torch.nn.functional` are here because the fused pass has no operator for them.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -115,8 +113,8 @@ class Respelling(TorchFunctionMode):
                     "use torch.where, &, |, torch.minimum or clamp"
                 )
             raise Refusal(
-                "rho must not read a value into Python or NumPy, as float(), .item() and a math function in a helper "
-                "do; use torch's functions, such as torch.log"
+                "rho must not read a value into Python or NumPy, as float() and .item() do; "
+                "use torch's functions, such as torch.log"
             )
         if func in _FILLS:
             value = args[_FILLS[func]] if len(args) > _FILLS[func] else (kwargs or {}).get("fill_value")
@@ -162,36 +160,3 @@ class StandIns(Respelling):
         if swaps and isinstance(result, Tensor) and result.is_floating_point() and not any(x.dim() for x in tensors):
             return self.stand_in(result)
         return result
-
-
-_IN_TORCH: dict[str, Callable[..., Tensor]] = {
-    "fabs": torch.abs,
-    "log": lambda x, base=None: x.log() if base is None else x.log() / base.log(),
-}
-
-
-def _for_tensors(function: BuiltinFunctionType) -> Callable[..., object]:
-    def either(*args: Operand, **kwargs: object) -> object:
-        like = next((x for x in args if isinstance(x, Tensor)), None)
-        twin = _IN_TORCH.get(function.__name__) or getattr(torch, function.__name__, None)
-        return function(*args, **kwargs) if like is None or twin is None else twin(*(as_tensor(like, x) for x in args))
-
-    return either
-
-
-def _swapped(value: object) -> object:
-    if value is math:
-        return SimpleNamespace(**{name: _swapped(x) for name, x in vars(math).items()})
-    return _for_tensors(value) if isinstance(value, BuiltinFunctionType) and value.__self__ is math else value
-
-
-def with_tensor_math(function: Callable[..., object]) -> Callable[..., object]:
-    """A copy of a function, to which `math` and the functions imported from it also take tensors."""
-    if isinstance(function, functools.partial):
-        return functools.partial(with_tensor_math(function.func), *function.args, **function.keywords)
-    if not isinstance(function, FunctionType):
-        return function
-    names = {name: _swapped(x) for name, x in list(function.__globals__.items())}
-    twin = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin

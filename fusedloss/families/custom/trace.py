@@ -38,7 +38,8 @@ def _program(rho: Rho, parameters: int, dtype: torch.dtype, shape: Shape) -> Pro
     # The parameters have the residual's shape, so that backward sums nothing.
     inputs = [torch.full(shape, 0.5, dtype=dtype, requires_grad=True) for _ in range(1 + parameters)]
     graph = Graph(input_names(parameters), dtype == torch.float64)
-    with Recorder(graph, inputs) as recorder:
+    # TorchScript would rewrite a scripted function between one run and the next.
+    with Recorder(graph, inputs) as recorder, torch.jit.optimized_execution(False):
         value = _value(rho, inputs, recorder)
         rho_node = graph.as_number(recorder.node(value))
         slopes = [recorder.node(x) for x in _slopes(value, inputs)]
