@@ -58,7 +58,9 @@ def _contest(case: Case, device: torch.device) -> Contest:
 
 
 def _default(scale: Scale) -> Iterator[Case]:
-    yield from cross(VECTORS, [scale.headline], (*(BOTH if scale.kind == "gpu" else EAGER), "textbook"))
+    yield from cross(VECTORS, [scale.headline], BOTH if scale.kind == "gpu" else EAGER)
+    # Along the channels `vector_norm` is so slow on a CPU that a lead over it would say nothing.
+    yield from cross([name for name, (_, axis) in VECTORS.items() if axis == -1], [scale.headline], ("textbook",))
     yield from cross(["norm_points"], scale.smaller)
 
 
@@ -73,7 +75,7 @@ TOPIC = Topic(
     full=_full,
     launched=lambda elements: cross(["norm_points", "norm_flow", "norm_embeddings"], [elements]),
     leads=[
-        Lead("`NormLoss` over eager `vector_norm`", list(VECTORS), "textbook", cpu=2),
+        Lead("`NormLoss` over eager `vector_norm`, last axis", list(VECTORS), "textbook", cpu=2),
         Lead("`NormLoss` over the fastest eager form", list(VECTORS), "eager", cpu=2),
         Lead("`NormLoss` over `torch.compile`", list(VECTORS), "compiled", gpu=1),
     ],
