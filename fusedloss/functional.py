@@ -366,8 +366,8 @@ def cvar(
     checks.choice("tail", tail, checks.TAILS)
     if (alpha is None) == (k is None):
         raise ValueError(f"give exactly one of alpha and k, got alpha={alpha!r} and k={k!r}")
-    size = (checks.tail_fraction(alpha), None) if k is None else (None, checks.tail_length(k))
-    request = Request(selection.Tail(*size, tail == "exact", reduction == "mean"), None, ranked_axes(dim, group))
+    fraction, k = (checks.tail_fraction(alpha), None) if k is None else (None, checks.tail_length(k))
+    request = Request(selection.Tail(fraction, k, tail == "exact", reduction == "mean"), None, ranked_axes(dim, group))
     return calls.ranked(families.IDENTITY, Inputs(None, losses, mask, residual_name="losses"), request, group, backend)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.types import Dim, Group, Operand
-from ..problem.describe import Ranked
+from ..problem.describe import Ranked, WindowKind
 from ..problem.inputs import beside
 from ..reference import sharded
 from ..selection import Median, Tail, Trim, Window
@@ -25,7 +25,8 @@ class Request(NamedTuple):
 
     def posed(self, backend: str) -> tuple[str, Dim, str, Ranked]:
         """The arguments that `route` and `describe` take after the inputs."""
-        kind = "tail" if isinstance(self.window, Tail) else "trim" if isinstance(self.window, Trim) else "median"
+        window = self.window
+        kind: WindowKind = "tail" if isinstance(window, Tail) else "trim" if isinstance(window, Trim) else "median"
         return "none" if self.averaged is None else "mean", self.averaged, backend, Ranked(kind, self.within)
 
 

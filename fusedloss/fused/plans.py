@@ -94,7 +94,7 @@ class Plan:
         extent = extent_of(tensor, len(self._ones))
         return Output(name, tuple(tensor.shape), extent, tensor.dtype, extent != self.problem.shape)
 
-    def _job(self, outputs: Sequence[Output], **options: bool) -> Job:
+    def _job(self, outputs: Sequence[Output], predicts: bool = False, sparse: bool = False) -> Job:
         family, shape, dtype = self.problem.family, self.problem.shape, self.problem.dtype
         half = self._half and all(output.summed or output.dtype in _HALVES for output in outputs)
         return Job(
@@ -105,8 +105,9 @@ class Plan:
             self._has_wide_denominator,
             self._unit,
             half,
+            predicts,
+            sparse,
             components=self.problem.components,
-            **options,
         )
 
     def _count_job(self, inputs: Inputs, count: Output) -> tuple[Job, float]:

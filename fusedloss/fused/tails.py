@@ -37,10 +37,11 @@ class TailPlan(Plan):
         self._forward = self._job([Output("loss", self._rows, problem.row_extent, problem.dtype, True), *count, items])
         self._denominator = None if count else float(problem.row_length)
 
-    def _job(self, outputs: Sequence[Output], **options: bool) -> Job:
-        job, trims = super()._job(outputs, **options), self.problem.window == "trim"
+    def _job(self, outputs: Sequence[Output], predicts: bool = False, sparse: bool = False) -> Job:
+        trims = self.problem.window == "trim"
         # Trimming keeps most samples, so picking those out would cost more than it saves.
-        return replace(job, two_sided=trims, sparse=job.sparse and not trims, row_axes=self.problem.row_axes)
+        job = super()._job(outputs, predicts, sparse and not trims)
+        return replace(job, two_sided=trims, row_axes=self.problem.row_axes)
 
     def rows(self, operands: Operands) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The items and counts that a selection takes, and for a median the means. `operands` gets the items."""

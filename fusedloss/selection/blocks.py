@@ -93,7 +93,7 @@ def tally(rows: Array, low: Array, high: Array | None, interior: slice | None = 
 
 def _count(flags: NDArray[np.bool_]) -> Array:
     if flags.ndim == 1:
-        return np.float64(np.count_nonzero(flags))
+        return np.array(np.count_nonzero(flags), np.float64)
     return flags.view(np.uint8).sum(-1, np.min_scalar_type(flags.shape[-1])).astype(np.float64)
 
 

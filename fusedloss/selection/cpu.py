@@ -31,7 +31,10 @@ class _Ends(NamedTuple):
     high: Ranks | None
 
     def of(self, rows: int | slice) -> "_Ends":
-        return _Ends(*[(x[rows] if type(rows) is slice else int(x[rows])) if np.ndim(x) else x for x in self])
+        """Those of some rows, or of one."""
+        if isinstance(rows, slice):
+            return _Ends(*[x[rows] if isinstance(x, np.ndarray) else x for x in self])
+        return _Ends(*[int(x[rows]) if isinstance(x, np.ndarray) else x for x in self])
 
 
 # The two ends of each row, and its tally around them.

@@ -19,6 +19,7 @@ from fusedloss.functional import cvar, robust_scale, trimmed_mean
 from fusedloss.kernels import device as launcher
 
 from ..families import INF
+from ..selection.emulation import emulated_cuda
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -254,6 +255,27 @@ def test_a_compiled_call_keeps_the_kernels(dynamic):
     found = launches(torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=dynamic))
     assert found[2] >= 7
     torch.testing.assert_close(found, launches(step))
+
+
+def test_batches_through_the_cuda_library():
+    with torch.device("cpu"), emulated_cuda() as controls:
+        x = torch.randn(5, 300).round(decimals=1).requires_grad_()
+        calls = [*CALLS.values(), lambda x, backend: trimmed_mean(x, torch.tensor(0.1), backend=backend)]
+        for call in [*calls, lambda x, backend: robust_scale(x, -x, x > 0, dim=0, backend=backend) * x]:
+            before = controls.launches
+            assert_same(call(x, "auto"), call(x, "torch").double(), x)
+            assert controls.launches > before
+
+
+def test_an_exported_program_needs_only_torch_and_takes_any_batch():
+    class Step(torch.nn.Module):
+        def forward(self, x):
+            return CALLS["within"](x, "auto") * robust_scale(x, -x, dim=1).sum()
+
+    example, x = torch.randn(4, 10, device="cpu"), torch.randn(7, 10, device="cpu", requires_grad=True)
+    program = torch.export.export(Step(), (example,), dynamic_shapes=[{0: torch.export.Dim("n")}])
+    assert "ops.fusedloss" not in program.graph_module.code
+    assert_same(program.module()(x), Step()(x).double(), x)
 
 
 def test_explain_lists_each_call_once():
