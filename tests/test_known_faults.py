@@ -81,7 +81,9 @@ def large_allocations(step, size):
 
 
 def test_nothing_input_sized_is_allocated_but_the_gradient(engine, wide_tiles):
-    y_pred, target = torch.randn(2**20, requires_grad=True), torch.randn(2**20)
+    # The CPU engine's blocks must be small beside the inputs.
+    size = 2**22 if engine == "auto" else 2**20
+    y_pred, target = torch.randn(size, requires_grad=True), torch.randn(size)
     mask = target > 0
     with torch.no_grad():
         assert (

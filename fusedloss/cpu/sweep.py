@@ -165,6 +165,9 @@ class Sweep:
         job, room = self.job, blocks.BLOCK_BYTES // self.job.dtype.itemsize
         if job.components:
             room = min(room, room * _BLOCKS_OF_VECTORS // job.components)
+        elif not self.terms.screens:
+            # With no tensor among the parameters there are few enough temporaries for larger blocks.
+            room *= 2
         summed, sums = [output for output in outputs if output.summed], _Sums()
         for quantity, _, extent, _, _ in summed:
             sums[quantity] = 0.0 if quantity in self.totals else torch.zeros(extent, dtype=torch.float64, device="cpu")

@@ -11,7 +11,7 @@ from ..core.arithmetic import as_tensor, magnitude
 from ..core.cut import Cut, read_cut, shares
 from ..core.types import Operand, Shape
 from ..families import IDENTITY, ONE
-from ..families.family import Curve, Family
+from ..families.family import Curve, Family, Operator
 from ..problem.jobs import NOT_GRADIENTS, Job, Operands, Output, Results
 from .arithmetic import BITS, IN_BLOCK
 from .vectors import Residuals
@@ -62,6 +62,23 @@ def _has_few_weights(job: Job, weights: Tensor) -> bool:
     return is_plain and weights.numel() * _FEWEST_FOR_A_WEIGHT <= math.prod(job.shape)
 
 
+def _shape_of(block: Operands, job: Job) -> Shape:
+    """That of the block's losses."""
+    first, *others = [tuple(x.shape) for x in (block.y_pred, block.target) if x is not None]
+    shape = tuple(map(max, first, *others)) if others and others[0] != first else first
+    return shape[:-1] if job.components else shape
+
+
+def _suits_an_operator(job: Job, o: Operands) -> bool:
+    """Whether a job asks for no more than torch's own loss and its backward can give."""
+    if o.y_pred is None or o.target is None or o.y_pred.shape != o.target.shape:
+        return False
+    if o.items is not None or job.components or job.weights_dtype != job.dtype:
+        return False
+    known = NOT_GRADIENTS if o.mask is None and o.weights is None else ("loss", "count")
+    return all(x.quantity in known or (x.quantity == "y_pred" and x.dtype == job.dtype) for x in job.outputs)
+
+
 class Terms:
     """Evaluates a job's outputs on a block, whose operands are in the arithmetic dtype or are numbers."""
 
@@ -74,39 +91,73 @@ class Terms:
         # What ρ is multiplied by in a sample's sum, to keep that in range. A float32 sum can be widened instead.
         self.sample_unit = 2.0**-32 if job.dtype == torch.float64 else 1.0
         self.screens = any(isinstance(x, Tensor) for x in operands.parameters)
-        o = operands
-        bare = (
-            o.mask is None
-            and (o.weights is None or _has_few_weights(job, o.weights))
-            and o.items is None
-            and not careful
-            and not job.components
-        )
-        bare = bare and o.y_pred is not None and o.target is not None and o.y_pred.shape == o.target.shape
-        simple = all(
-            x.quantity in NOT_GRADIENTS or (x.quantity == "y_pred" and x.dtype == job.dtype) for x in job.outputs
-        )
-        self.operator = job.family.operator if bare and simple else None
+        self.operator = job.family.operator if not careful and _suits_an_operator(job, operands) else None
 
     def __call__(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
-        """Each output's terms, which may be partly summed. They are stored in its entry in `into`, if it has one."""
-        operator, y_pred, denominator = self.operator, block.y_pred, block.denominator
-        weights, is_simple = block.weights, not isinstance(denominator, Tensor) and denominator != 0
-        if operator is not None and weights is not None:
-            is_simple = is_simple and not _is_extreme(denominator, 1.0) and bool(weights.all())
-        if operator is None or y_pred is None or not (is_simple and operator.accepts(block.parameters)):
-            return self._from_formula(block, outputs, predicted, into)
-        terms, arguments = Results(), (y_pred, block.target, _NO_REDUCTION, *block.parameters)
+        """Each output's terms, in a tensor of the block's shape. That is its entry in `into`, if it has one."""
+        job, weights, denominator = self.job, block.weights, block.denominator
+        unmasked = None if block.mask is None else self._flags(block.mask)
+        # `weight` is mask · weights, or None for 1.
+        weight = weights
+        if unmasked is not None:
+            weight = unmasked.to(job.dtype) if weights is None else _gate(weights, unmasked.to(BITS[weights.dtype]))
+        if block.target is None:
+            assert weight is not None
+            return {"loss": self._over(weight, denominator) if self.careful else _dense(weight)}
+        terms: Results = {}
+        if self.counts and outputs[0].quantity in _VALUES:
+            count = weight if job.counts_weights or weights is None or unmasked is None else unmasked.to(job.dtype)
+            assert count is not None
+            shape = _shape_of(block, job)
+            terms["count"] = _dense(count if count.shape == shape else count.expand(shape))
+            if self.differentiates:
+                # A job that has both a count and gradients is one block.
+                denominator = total(terms["count"])
+        # With tiny or huge weights, upstream / denominator can leave the range where weight / denominator cannot.
+        extreme = (
+            weights is not None
+            and self.differentiates
+            and (weights.dtype != job.dtype or _is_extreme(denominator, job.denominator_unit))
+        )
+        is_simple = not (extreme or isinstance(denominator, Tensor) or denominator == 0)
+        if self.operator is not None and is_simple and self.operator.accepts(block.parameters):
+            gain = predicted if block.upstream is None else block.upstream
+            gain = _in_range(block.target, gain / ((denominator or 1) * job.denominator_unit))
+            return terms | self._from_operator(self.operator, block, outputs, into, weight, gain)
+        return terms | self._from_formula(block, outputs, predicted, into, unmasked, weight, denominator, extreme)
+
+    def _from_operator(
+        self,
+        operator: Operator,
+        block: Operands,
+        outputs: Sequence[Output],
+        into: Results,
+        weight: Tensor | None,
+        gain: Operand,
+    ) -> Results:
+        """Dropped elements are multiplied by 0, and need gating only if that shows one of them not to be finite."""
+        assert block.y_pred is not None
+        terms, arguments = Results(), (block.y_pred, block.target, _NO_REDUCTION, *block.parameters)
+        is_clean = False
         for output in outputs:
-            if output.quantity in _VALUES:
-                rho = _deliver(operator.rho(*arguments), into.get(output.quantity))
-                terms[output.quantity] = rho if weights is None else sum_to(rho, weights.shape) * weights
-            elif output.quantity == "samples":
-                terms |= self._of_samples(rho, None)
-            elif output.quantity == "y_pred":
-                gain = _in_range(y_pred, (predicted if block.upstream is None else block.upstream) / (denominator or 1))
-                upstream = as_tensor(y_pred, gain) if weights is None else weights * gain
-                operator.backward(upstream, *arguments, grad_input=into["y_pred"])
+            quantity = output.quantity
+            if quantity in _VALUES:
+                term = operator.rho(*arguments)
+                if weight is not None:
+                    summed = term.mul_(weight).sum()
+                    is_clean = math.isfinite(summed.item())
+                    term = _gate(term, self._flags(weight)) if not is_clean else summed if output.is_total else term
+                terms[quantity] = _deliver(term, into.get(quantity))
+            elif quantity == "samples":
+                terms |= self._of_samples(terms["loss"], None)
+            elif quantity == "y_pred":
+                gradient = into["y_pred"]
+                scale = as_tensor(block.y_pred, gain) if weight is None else weight * gain
+                operator.backward(scale, *arguments, grad_input=gradient)
+                # Where ρ is finite, so is ψ.
+                is_clean = is_clean and type(gain) is float and math.isfinite(gain)
+                if weight is not None and not is_clean and not math.isfinite(gradient.sum().item()):
+                    gradient.copy_(_gate(gradient, self._flags(weight)))
         return terms
 
     def _flags(self, x: Tensor) -> Tensor:
@@ -124,16 +175,19 @@ class Terms:
         repeats = math.prod(n // m for n, m, kept in zip(rho.shape, unmasked.shape, extent, strict=True) if kept == 1)
         return {"samples": _gate(term, unmasked), "sample_counts": sum_to(unmasked.to(rho.dtype), extent) * repeats}
 
-    def _from_formula(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
-        job, family, weights, denominator = self.job, self.job.family, block.weights, block.denominator
-        unmasked = None if block.mask is None else self._flags(block.mask)
-        # `weight` is mask · weights, or None for 1.
-        weight = weights
-        if unmasked is not None:
-            weight = unmasked.to(job.dtype) if weights is None else _gate(weights, unmasked.to(BITS[weights.dtype]))
-        if block.target is None:
-            assert weight is not None
-            return {"loss": self._over(weight, denominator) if self.careful else _dense(weight)}
+    def _from_formula(
+        self,
+        block: Operands,
+        outputs: Sequence[Output],
+        predicted: float,
+        into: Results,
+        unmasked: Tensor | None,
+        weight: Tensor | None,
+        denominator: Operand | None,
+        extreme: bool,
+    ) -> Results:
+        assert block.target is not None
+        job, family, weights = self.job, self.job.family, block.weights
         r, parameters = block.target, block.parameters
         if block.y_pred is not None and job.components:
             residuals = Residuals(block.y_pred, block.target)
@@ -143,20 +197,6 @@ class Terms:
         if self.screens:
             r, parameters = family.screen(r, parameters, IN_BLOCK)
         terms: Results = {}
-        if self.counts and outputs[0].quantity in _VALUES:
-            count = weight if job.counts_weights or weights is None or unmasked is None else unmasked.to(job.dtype)
-            assert count is not None
-            terms["count"] = _dense(count if count.shape == r.shape else count.expand_as(r))
-            if self.differentiates:
-                # A job that has both a count and gradients is one block.
-                denominator = total(terms["count"])
-
-        # With tiny or huge weights, upstream / denominator can leave the range where weight / denominator cannot.
-        extreme = (
-            weights is not None
-            and self.differentiates
-            and (weights.dtype != job.dtype or _is_extreme(denominator, job.denominator_unit))
-        )
         portion = self._over(weight, denominator).to(job.dtype) if extreme and weight is not None else weight
         factor, live = self._factor(block, r, denominator, self.differentiates and not extreme)
         kept = _both(unmasked if weights is None or weight is None else self._flags(weight), live)

@@ -30,6 +30,26 @@ SHAPES = [
 DTYPES = [torch.float32] * 3 + [torch.float64, torch.float16, torch.bfloat16]
 
 
+@pytest.fixture(autouse=True)
+def engine_for_all_sizes(monkeypatch):
+    """Small CPU calls go to torch's own operator, and would then be compared with themselves."""
+    monkeypatch.setattr(nn.adapter, "_MOST_BYTES_FOR_TORCH", -1)
+
+
+@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_small_cpu_calls_agree_with_the_engine(name, reduction, monkeypatch):
+    loss, huge = getattr(nn, name)(reduction=reduction), 1e19 if name == "MSELoss" else 2e38
+    batches = [torch.randn(9), torch.full((9,), huge), torch.tensor([1, math.nan]), torch.ones(0)]
+
+    def outcomes():
+        return [outcome(loss, {"input": x, "target": torch.zeros_like(x)}, {}) for x in batches]
+
+    expected = outcomes()
+    monkeypatch.setattr(nn.adapter, "_MOST_BYTES_FOR_TORCH", 2**10)
+    torch.testing.assert_close(outcomes(), expected, equal_nan=True)
+
+
 def outcome(function, tensors, options):
     """The value, the gradients and the number of warnings."""
     leaves = {name: x.clone().requires_grad_(x.is_floating_point()) for name, x in tensors.items()}
