@@ -1,6 +1,7 @@
 """How many products a head takes, and how much memory."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedloss
 from bench.suite.timing import weigh
+from fusedloss import dispatch
 from fusedloss.features.head import chunks
 from fusedloss.features.head.layer import Layer
 from fusedloss.functional import linear_loss
@@ -18,6 +20,10 @@ CPU = torch.device("cpu")
 # 2 by 3 chunks.
 SHAPE, CHUNKS = (24, 36), 6
 HUBER = fusedloss.WeightedHuberLoss()
+
+
+def usual_chunks():
+    return mock.patch.object(chunks, "_trials", [])
 
 
 def test_three_products_for_each_chunk_whatever_the_upstream_gradient(engine, device):
@@ -49,6 +55,8 @@ def test_no_product_for_what_is_frozen(frozen, each):
 
 def beyond(function, call):
     """The peak of a step, beyond its inputs and their gradients."""
+    # Earlier calls decide whether a plain loss writes its gradient in forward.
+    dispatch.forget()
     found, weight = weigh(lambda: results(function, call, fusedloss.WeightedHuberLoss()), CPU)
     return weight.peak - sum(x.nbytes for x in found)
 
@@ -65,7 +73,7 @@ def test_the_peak_does_not_grow_with_the_rows(mask):
 def test_the_peak_for_a_wide_head():
     """Plain code, compiled or not, holds at least the whole prediction."""
     call = draw((8192, 16_384), torch.float32, 128, target=(1, 16_384))
-    with chunks.trying(chunks.ON_CPU):
+    with usual_chunks():
         assert beyond(linear_loss, call) < 8192 * 16_384 * 4 / 40
 
 
@@ -112,11 +120,8 @@ def test_small_narrow_and_empty_heads_are_not_cut(shape, features):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_gpu_s_chunks_are_large_and_aligned(shape, dtype):
     hidden, weight = torch.empty(*shape[:-1], 8, device="meta"), torch.empty(shape[-1], 8, device="meta")
-    layer, room = (
-        Layer(hidden, weight, None, dtype),
-        chunks.ON_GPU if dtype == torch.float32 else chunks.ON_TENSOR_CORES,
-    )
-    with chunks.trying(room):
+    layer, room = Layer(hidden, weight, None, dtype), 2**22 if dtype == torch.float32 else 2**26
+    with usual_chunks():
         heights = [hidden[rows].numel() // 8 for rows in chunks.rows(layer)]
         widths = [len(weight[columns]) for columns in chunks.columns(layer)]
     assert (sum(heights), sum(widths)) == (math.prod(shape[:-1]), shape[-1])

@@ -13,31 +13,37 @@ import torch
 from ...cpu import blocks
 from .layer import Layer
 
-# Elements in a chunk. On the CPU it is one block of the engine in float32, and stays in the cache between products.
-ON_CPU = blocks.BLOCK_BYTES // 4
+# A chunk's rows and columns. On the CPU it is one block of the engine in float32, and stays in the cache from one
+# product to the next. The products there are a little faster on tall matrices than on square ones.
+ON_CPU = 1024, 256
 # On a GPU its work must outlast the eight launches that the host makes for it. Products in half precision run on
 # tensor cores, many times faster than the others.
-ON_GPU, ON_TENSOR_CORES = 2**22, 2**26
+ON_GPU, ON_TENSOR_CORES = (2048, 2048), (8192, 8192)
 # Matrix products are fastest where every row of an operand starts at a multiple of this.
 _ALIGNMENT = 64
-_trials: list[int] = []
+_trials: list[tuple[int, int]] = []
 
 
 @contextmanager
 def trying(elements: int) -> Iterator[None]:
-    """Chunks of another size, with which a check or a benchmark can cut a small prediction as a large one would be."""
-    _trials.append(elements)
+    """Square chunks of another size, so that a check can cut a small prediction as a large one would be cut."""
+    _trials.append((elements // math.isqrt(elements), math.isqrt(elements)))
     try:
         yield
     finally:
         _trials.pop()
 
 
-def room(layer: Layer) -> int:
-    """The most elements in a chunk."""
+def _usual(layer: Layer) -> tuple[int, int]:
     if _trials:
         return _trials[-1]
     return ON_CPU if layer.hidden.is_cpu else ON_TENSOR_CORES if layer.dtype.itemsize == 2 else ON_GPU
+
+
+def room(layer: Layer) -> int:
+    """The most elements in a chunk."""
+    height, width = _usual(layer)
+    return height * width
 
 
 def save_memory(layer: Layer) -> bool:
@@ -56,9 +62,9 @@ def save_memory(layer: Layer) -> bool:
 
 
 def _width(layer: Layer) -> int:
-    """The columns in a chunk: as many as make it square, or more if there are too few rows for that."""
+    """The columns in a chunk: the usual number, or more if there are too few rows for that."""
     *leading, columns = layer.shape
-    most = max(math.isqrt(room(layer)), room(layer) // math.prod(leading))
+    most = max(_usual(layer)[1], room(layer) // math.prod(leading))
     if columns <= most:
         return columns
     step = _ALIGNMENT if most >= _ALIGNMENT else 1

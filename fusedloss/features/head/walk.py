@@ -13,7 +13,7 @@ from ...core.types import Shape
 from ...cpu import blocks
 from ...fused.plans import Groups, Plan
 from ...problem.inputs import Inputs, extent_of
-from ...problem.jobs import Output, Results, Variable
+from ...problem.jobs import Operands, Output, Results, Variable
 from . import chunks
 from .call import OF_LAYER, Call, Name
 from .products import Products
@@ -23,13 +23,12 @@ class ChunkPlan(Plan):
     """For one chunk: its part of the loss, and in the same sweep its gradients for an upstream value of 1."""
 
     def __init__(
-        self, whole: Plan, shape: Shape, inputs: Inputs, variables: Sequence[Variable], dtype: torch.dtype
+        self, whole: Plan, shape: Shape, inputs: Inputs, variables: Mapping[Variable, Tensor], dtype: torch.dtype
     ) -> None:
         """`dtype` is that of the prediction's gradient."""
         self._dtype = dtype
-        given = [inputs.parameters[name] if isinstance(name, int) else getattr(inputs, name) for name in variables]
         problem = whole.problem._replace(shape=shape, result_dtype=torch.float64)
-        super().__init__(problem, inputs, whole.engine, dict(zip(variables, cast("list[Tensor]", given), strict=True)))
+        super().__init__(problem, inputs, whole.engine, variables)
 
     def _gradient(self, name: Variable, tensor: Tensor) -> Output:
         dtype = self._dtype if name == "y_pred" else torch.promote_types(tensor.dtype, self.problem.dtype)
@@ -39,9 +38,8 @@ class ChunkPlan(Plan):
         outputs = outputs + groups.pop(self.problem.shape, []) + groups.pop(self._ones, [])
         self._forward = self._job(outputs + (groups.pop(next(iter(groups))) if groups else []))
 
-    def run(self, inputs: Inputs, mean: Tensor | None) -> Results:
+    def run(self, operands: Operands, mean: Tensor | None) -> Results:
         """Given the finished `mean`, it finds only the weights' gradient, which subtracts that."""
-        operands = self.operands(inputs)
         results = self.sweep(self._forward, operands).run(operands)[0] if mean is None else {}
         operands.mean = mean
         for job in self._backward:
@@ -59,11 +57,11 @@ def _part(x: Tensor, index: blocks.Index) -> Tensor:
     return (x if x.dim() == len(index) else x.view(extent))[blocks.narrowed(index, extent)]
 
 
-def _chunk_of(inputs: Inputs, y_pred: Tensor, index: blocks.Index) -> Inputs:
-    mask, weights = (None if x is None else _part(x, index) for x in (inputs.mask, inputs.weights))
-    parameters = tuple([_part(x, index) if isinstance(x, Tensor) else x for x in inputs.parameters])
-    target = _part(inputs.target, index)
-    return replace(inputs, y_pred=y_pred, target=target, mask=mask, weights=weights, parameters=parameters)
+def _chunk_of(whole: Operands, y_pred: Tensor, target: Tensor, index: blocks.Index) -> Operands:
+    mask = None if whole.mask is None else _part(whole.mask, index)
+    weights = None if whole.weights is None else _part(whole.weights, index)
+    parameters = tuple([x if isinstance(x, float) else _part(x, index) for x in whole.parameters])
+    return Operands(y_pred, target, mask, weights, whole.denominator, parameters)
 
 
 class _Walk:
@@ -74,6 +72,7 @@ class _Walk:
         assert isinstance(whole, Plan)
         self.layer, self.inputs, self.totals, self.mean = call.layer, call.inputs, totals, mean
         self.whole, self.plans = whole, _plans.setdefault(whole, {})
+        self.operands, self.shape = whole.operands(call.inputs), call.layer.shape
         self.products = Products(call.layer.dtype, device)
         self.own = [cast(Variable, name) for name in totals if name not in OF_LAYER]
         self.variables: list[Variable] = self.own if len(self.own) == len(totals) else ["y_pred", *self.own]
@@ -99,12 +98,14 @@ class _Walk:
     def _pass(self, y_pred: Tensor, index: blocks.Index) -> Tensor | None:
         """Run the loss on one chunk of the prediction, and return that chunk's gradient if the layer needs it."""
         # Where the prediction is broadcast, a chunk meets all that lies along that axis.
-        index = blocks.narrowed(index, self.layer.shape)
-        chunk, dtype = _chunk_of(self.inputs, y_pred, index), self.products.gradient_dtype
-        shape = tuple(map(max, y_pred.shape, chunk.target.shape))
+        index = blocks.narrowed(index, self.shape)
+        target, dtype = _part(self.inputs.target, index), self.products.gradient_dtype
+        chunk, shape = _chunk_of(self.operands, y_pred, target, index), tuple(map(max, y_pred.shape, target.shape))
         key = shape, dtype, *self.variables
         if key not in self.plans:
-            self.plans[key] = ChunkPlan(self.whole, shape, chunk, self.variables, dtype)
+            inputs = replace(self.inputs, y_pred=y_pred, target=target, mask=chunk.mask, weights=chunk.weights)
+            variables = {name: chunk.variable(name) for name in self.variables}
+            self.plans[key] = ChunkPlan(self.whole, shape, inputs, variables, dtype)
         results = self.plans[key].run(chunk, self.mean)
         if "loss" in results:
             self.loss += results["loss"]
