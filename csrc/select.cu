@@ -125,8 +125,8 @@ int64_t fusedloss_sample_positions(int64_t rows, int64_t length, int64_t* positi
   return size;
 }
 
-int fusedloss_select(const void* items, int64_t rows, int64_t length, int format, const double* counts,
-                     const fusedloss_window* window, void* values, double* cuts, void* workspace, void* stream) {
+int fusedloss_select_rows(const void* items, int64_t rows, int64_t length, int format, const double* counts,
+                          const fusedloss_window* window, void* values, double* cuts, void* workspace, void* stream) {
   if (!is_valid(window) || !is_valid(rows, length)) return cudaErrorInvalidValue;
   if (rows == 0) return cudaSuccess;
   if ((length && !items) || !values || !cuts) return cudaErrorInvalidValue;

@@ -42,7 +42,7 @@ FUSEDLOSS_API int fusedloss_probe(void);
 
 FUSEDLOSS_API const char* fusedloss_error_text(int status);
 
-/* The size of the workspace that fusedloss_select needs. It is 0 unless the rows are long. */
+/* The size of the workspace that fusedloss_select_rows needs. It is 0 unless the rows are long. */
 FUSEDLOSS_API int64_t fusedloss_workspace_bytes(int64_t rows, int64_t length, int format,
                                                 const fusedloss_window* window);
 
@@ -58,9 +58,9 @@ FUSEDLOSS_API int64_t fusedloss_sample_positions(int64_t rows, int64_t length, i
  * values     Receives for each row a double for FUSEDLOSS_FLOAT64 and a float otherwise.
  * cuts       Receives for each row low, share between, share at low, high, share at high and the weight kept.
  * workspace  Aligned to 16 bytes, with any contents. */
-FUSEDLOSS_API int fusedloss_select(const void* items, int64_t rows, int64_t length, int format, const double* counts,
-                                   const fusedloss_window* window, void* values, double* cuts, void* workspace,
-                                   void* stream);
+FUSEDLOSS_API int fusedloss_select_rows(const void* items, int64_t rows, int64_t length, int format,
+                                        const double* counts, const fusedloss_window* window, void* values,
+                                        double* cuts, void* workspace, void* stream);
 
 #ifdef __cplusplus
 }

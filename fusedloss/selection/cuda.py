@@ -38,7 +38,7 @@ _SIGNATURES = {
     "fusedloss_error_text": (c_char_p, [c_int]),
     "fusedloss_workspace_bytes": (c_int64, [c_int64, c_int64, c_int, POINTER(_Window)]),
     "fusedloss_sample_positions": (c_int64, [c_int64, c_int64, c_void_p]),
-    "fusedloss_select": (c_int, [c_void_p, c_int64, c_int64, c_int, c_void_p, POINTER(_Window), *[c_void_p] * 4]),
+    "fusedloss_select_rows": (c_int, [c_void_p, c_int64, c_int64, c_int, c_void_p, POINTER(_Window), *[c_void_p] * 4]),
 }
 _BUILD = (
     "with nvcc 12.8 or newer on PATH, reinstall fusedloss from source or run `python setup.py build_ext --inplace` in "
@@ -93,7 +93,7 @@ def select_cuda(items: Tensor, count: Tensor | None, window: Window) -> tuple[Te
     workspace_bytes = library.fusedloss_workspace_bytes(rows, length, item_format, c_window)
     workspace = items.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
     with torch.cuda.device(device):
-        status = library.fusedloss_select(
+        status = library.fusedloss_select_rows(
             items.data_ptr(),
             rows,
             length,

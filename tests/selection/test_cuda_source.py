@@ -147,7 +147,7 @@ def test_the_c_interface_refuses_an_impossible_call(standin, rows, length, kind)
     window, memory = cuda.to_c(WORST_HALF), torch.zeros(6, dtype=torch.float64)
     window.kind, address = kind, memory.data_ptr()
     library = cuda.load_library(cuda.LIBRARY_PATH)
-    assert library.fusedloss_select(address, rows, length, 2, None, window, address, address, None, None) == 1
+    assert library.fusedloss_select_rows(address, rows, length, 2, None, window, address, address, None, None) == 1
     assert standin.launches == 0
 
 

@@ -34,8 +34,8 @@ int main() {
     std::vector<float> narrow(is_wide ? 0 : rows);
     std::vector<double> wide(is_wide ? rows : 0), cuts(rows * kCutLength);
     void* values = is_wide ? static_cast<void*>(wide.data()) : narrow.data();
-    if (fusedloss_select(items, rows, length, format, masked ? counts.data() : nullptr, &window, values, cuts.data(),
-                         workspace.data(), nullptr)) {
+    if (fusedloss_select_rows(items, rows, length, format, masked ? counts.data() : nullptr, &window, values,
+                              cuts.data(), workspace.data(), nullptr)) {
       return 3;
     }
     for (int64_t row = 0; row < rows; ++row) {
