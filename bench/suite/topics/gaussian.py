@@ -26,14 +26,15 @@ def _contest(case: Case, device: torch.device) -> Contest:
     var = draw.normal(*y_pred.shape).abs_().add_(0.5).requires_grad_()
     contenders = {
         "ours": fusedloss.nn.GaussianNLLLoss(),
-        "eager/unguarded": _unguarded,
-        "eager/torch": torch.nn.GaussianNLLLoss(),
+        "eager": _unguarded,
+        "torch": torch.nn.GaussianNLLLoss(),
     }
     return Contest((y_pred, target, var), contenders, (y_pred, var))
 
 
 def _default(scale: Scale) -> Iterator[Case]:
-    yield from cross(LOSSES, [scale.headline], BOTH if scale.kind == "gpu" else EAGER)
+    # torch's own loss waits for the device, so it cannot be captured on a GPU.
+    yield from cross(LOSSES, [scale.headline], BOTH if scale.kind == "gpu" else (*EAGER, "torch"))
     yield from cross(LOSSES, scale.smaller)
 
 
