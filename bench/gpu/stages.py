@@ -19,6 +19,7 @@ Stage = Sequence[Sequence[Step]]
 
 PYTHON = [sys.executable, "-u", "-m"]
 ACCURACY_TESTS = [f"tests/test_{name}.py" for name in ("accuracy", "cases", "masks", "layouts")]
+ACCURACY_TESTS += [f"tests/custom/test_{name}.py" for name in ("operators", "random_formulas")]
 REHEARSED_ACCURACY = ["tests/test_masks.py", "-k", "torch"]
 # These take up to 30 GiB each, so they run one by one.
 LARGE_TESTS = "more_than or more_items"

@@ -49,6 +49,7 @@ AS_WRITTEN = {
     "no_grad inside": reweighted,
     "a backward of its own": lambda r, c: Rounded.apply(r) * c,
     "synonyms": lambda r, c: r.sgn() * r + torch.true_divide(r, c).negative().absolute() + r.where(r > 0, 2.0),
+    "torch.tensor as a detach": lambda r, c: torch.tensor(r * c) * r,
     "keyword only": lambda r, *, c: abs(r) * c,
     "masks as numbers": lambda r, c: (r < 0).float() * r * r + (2 * (r > c) - 1) * r + (r > 1).long() * c,
     "tensors made inside": lambda r, c: torch.max(r, torch.tensor(0.5)) + r.new_ones(1) * torch.tensor(2.0).log() * c,
@@ -67,6 +68,7 @@ DEGENERATE = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("name", AS_WRITTEN)
 def test_spelling_is_fused_and_matches_autograd(name):
     rho, c = AS_WRITTEN[name], torch.full_like(R, 0.7)
@@ -194,8 +196,8 @@ def test_the_warning_comes_once_and_only_with_auto():
 
 def test_a_cast_to_float64_is_kept():
     with pytest.warns(UserWarning, match="float64"):
-        value = CustomLoss(lambda r: (1 + r.double()).log()).rho(torch.tensor([1e-9]))
-    torch.testing.assert_close(value, torch.tensor([1e-9]), rtol=1e-6, atol=0)
+        value = CustomLoss(lambda r: (r.double() * 1e60 + 1e60).log() - math.log(1e60)).rho(torch.tensor([1e-6]))
+    torch.testing.assert_close(value, torch.tensor([1e-6]), rtol=1e-6, atol=0)
 
 
 def by_assignment(r):

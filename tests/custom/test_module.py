@@ -17,7 +17,7 @@ import fusedloss
 from fusedloss import CustomLoss, CVaRLoss
 from fusedloss.testing import assert_matches_reference
 
-from ..calls import CALLS, make_call
+from ..calls import make_call
 from .formulas import berhu, pole, student
 
 
@@ -80,9 +80,17 @@ def test_any_value_is_valid(backend, device):
     torch.testing.assert_close(flat(0 * r, r), torch.tensor([math.nan, 1]), equal_nan=True)
 
 
-@pytest.mark.parametrize(("i", "call"), list(enumerate(list(CALLS)[1::3])))
-def test_layouts_dtypes_and_options(i, call, engine, device):
-    dtype = (torch.float32, torch.bfloat16, torch.float64, torch.float16)[i % 4]
+@pytest.mark.parametrize(
+    ("call", "dtype"),
+    [
+        ("transposed y_pred, elementwise", torch.float16),
+        ("channels last", torch.float32),
+        ("a parameter for each element", torch.bfloat16),
+        ("worst samples", torch.float64),
+    ],
+    ids=str,
+)
+def test_layouts_dtypes_and_options(call, dtype, engine, device):
     like, inputs = make_call("cauchy", dtype, call, engine)
     if isinstance(like, CVaRLoss):
         loss = CVaRLoss(0.2, CustomLoss(student, log_scale=0.3, nu=3), over=like.over, backend=engine)

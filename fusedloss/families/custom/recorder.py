@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...core import probes
 from ...core.types import Operand, Shape
-from .graph import Graph, Node, Step
+from .graph import Graph, Node, Step, varying
 from .operators import OPERATORS
 from .spellings import Refusal
 
@@ -77,6 +77,9 @@ class Recorder(probes.DispatchMode):
 
     def is_constant(self, x: Tensor) -> bool:
         return self.graph.value(self._stored(x)) is not None
+
+    def is_parameter(self, x: Tensor) -> bool:
+        return not self.is_constant(x) and self._stored(x) not in varying(self.graph.steps)
 
     def node(self, x: Operand) -> Node:
         if not isinstance(x, Tensor):

@@ -92,9 +92,20 @@ def _defined(program: Program, block_dtype: torch.dtype | None = None) -> Callab
     return cast(Callable[..., Curve], names["formula"])
 
 
+def _widened(formula: Callable[..., Curve]) -> Callable[..., Curve]:
+    def widened(r: Tensor, *others: Operand | Arithmetic) -> Curve:
+        curve = formula(r.double(), *[x.double() if isinstance(x, Tensor) else x for x in others])
+        return tuple([lambda part=part: part().to(r.dtype) for part in curve])
+
+    return widened
+
+
 @functools.lru_cache(maxsize=256)
 def torch_formula(single: Program, double: Program) -> Callable[..., Curve]:
     for_single, for_double = _defined(single), _defined(double)
+    if any(step.operator == f"to({torch.float64})" for step in single.steps):
+        # The user asks for float64's range or digits, which the constants of `single` have lost.
+        for_single = _widened(for_double)
 
     @functools.cache
     def for_blocks(dtype: torch.dtype) -> Callable[..., Curve]:

@@ -6,6 +6,7 @@ vary and be learned. Other forms in `torch.nn.functional` are here because the f
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.arithmetic import as_tensor
 from ...core.types import Operand
+
+
+class Tracer(Protocol):
+    def is_constant(self, x: Tensor) -> bool: ...
+
+    def is_parameter(self, x: Tensor) -> bool:
+        """Whether it depends on the parameters and not on the residual."""
 
 
 class Refusal(ValueError):
@@ -93,11 +101,11 @@ _READS = Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.item, Tensor
 
 
 class Respelling(TorchFunctionMode):
-    """Also refuses to let the value of a tensor out into Python, unless `is_constant` says that it never changes."""
+    """Also refuses to let the value of a tensor out into Python, unless it is a constant."""
 
-    def __init__(self, is_constant: Callable[[Tensor], bool]) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self.is_constant = is_constant
+        self.tracer = tracer
 
     def __torch_function__(
         self,
@@ -106,7 +114,7 @@ class Respelling(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        if func in (Tensor.__bool__, *_READS) and isinstance(args[0], Tensor) and not self.is_constant(args[0]):
+        if func in (Tensor.__bool__, *_READS) and isinstance(args[0], Tensor) and not self.tracer.is_constant(args[0]):
             if func is Tensor.__bool__:
                 raise Refusal(
                     "rho must not branch on a value, as if, and, or, min() and max() do; "
@@ -118,7 +126,7 @@ class Respelling(TorchFunctionMode):
             )
         if func in _FILLS:
             value = args[_FILLS[func]] if len(args) > _FILLS[func] else (kwargs or {}).get("fill_value")
-            if isinstance(value, Tensor) and not self.is_constant(value):
+            if isinstance(value, Tensor) and self.tracer.is_parameter(value):
                 return value.clone()
         return _RESPELLED.get(func, func)(*args, **(kwargs or {}))
 
@@ -130,8 +138,8 @@ class StandIns(Respelling):
     stand-in for each parameter, and for all that it computes from them alone, and each call gets the real ones back.
     """
 
-    def __init__(self, is_constant: Callable[[Tensor], bool]) -> None:
-        super().__init__(is_constant)
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer)
         self._real: dict[int, tuple[Tensor, Tensor]] = {}
 
     def stand_in(self, x: Tensor) -> Tensor:

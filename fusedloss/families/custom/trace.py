@@ -49,11 +49,11 @@ def _program(rho: Rho, parameters: int, dtype: torch.dtype, shape: Shape) -> Pro
 def _call(rho: Rho, inputs: Sequence[Tensor], recorder: Recorder) -> object:
     """It gets copies, since it may write to them."""
     try:
-        with Respelling(recorder.is_constant):
+        with Respelling(recorder):
             return rho(*(x.clone() for x in inputs))
     except TypeError:
         # It may have put a parameter where torch wants a number.
-        mode = StandIns(recorder.is_constant)
+        mode = StandIns(recorder)
     arguments = [inputs[0].clone(), *(mode.stand_in(x.clone()) for x in inputs[1:])]
     with mode:
         return mode.real(rho(*arguments))
