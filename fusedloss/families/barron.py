@@ -110,7 +110,10 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
 
 
 def _tame_curve(r: Tensor, log: Tensor, a: Operand, scale: Operand, wide: bool, ops: Arithmetic) -> Curve:
-    """The same from L, where nothing can leave the range and α is not near 0. That saves half the operations."""
+    """The same from L, where nothing can leave the range and α is not near 0. That saves half the operations.
+
+    Only the CPU engine can know that. It may work in place, which would upset selective checkpointing in the reference.
+    """
     psi = once(lambda: ops.product(r, (log * ((a - 1) * log2e())).exp2_(), 1 / scale**2))
     return (
         lambda: (log * a).expm1_().mul_((1 - a) / a),

@@ -70,7 +70,7 @@ def smooth_l1(r: Tensor, beta: Operand, ops: Arithmetic) -> Curve:
 def pseudo_huber(r: Tensor, delta: Operand, ops: Arithmetic) -> Curve:
     """δ²(√(1 + (r/δ)²) - 1), which is r²/2 near 0. Multiplying out the root avoids the cancellation there."""
     clipped = ops.clip(r, at_most(delta * FAR, largest(r)))
-    cosine = ops.squared_ratio(clipped, delta, plus=1.0).rsqrt_()
+    cosine = ops.squared_ratio(clipped, delta, plus=1.0).rsqrt()
     psi = clipped * cosine
 
     def d_delta() -> Tensor:
@@ -78,7 +78,7 @@ def pseudo_huber(r: Tensor, delta: Operand, ops: Arithmetic) -> Curve:
         tangent = sine / (1 + cosine)
         return r * tangent * tangent * sine
 
-    return lambda: (psi / (1 + cosine)).mul_(r), lambda: psi, d_delta
+    return lambda: psi / (1 + cosine) * r, lambda: psi, d_delta
 
 
 def cauchy(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
@@ -113,14 +113,14 @@ def tukey_biweight(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
     clipped = ops.clip(r, c)
     # Near either threshold one of these factors is small, and its subtraction is exact. Halved, neither overflows.
     half = c / 2
-    v = ops.multiply_add(clipped, -0.5, half).div_(half) * ops.multiply_add(clipped, 0.5, half).div_(half)
+    v = (ops.multiply_add(clipped, -0.5, half) / half) * (ops.multiply_add(clipped, 0.5, half) / half)
     square = v * v
 
     def d_c() -> Tensor:
         y = clipped / c
         return clipped * y * y * y * (v * (2 / 3) + 1 / 3)
 
-    return lambda: ops.product((square + v).add_(1), clipped, 1 / 6).mul_(clipped), lambda: clipped * square, d_c
+    return lambda: ops.multiply_add(square + v, 1 / 6, 1 / 6) * clipped * clipped, lambda: clipped * square, d_c
 
 
 def barron(r: Tensor, alpha: Operand, scale: Operand, ops: Arithmetic) -> Curve:
