@@ -16,7 +16,8 @@ from .cut import SHRINK
 Array: TypeAlias = NDArray[np.float64]
 Ranks: TypeAlias = int | NDArray[np.int64]
 
-BLOCK = 2**18
+# Items in one block. With fewer, threads spend much of their time handing over Python's lock.
+BLOCK = 2**19
 # NumPy vectorises along the axis that is contiguous. Rows up to this length fill its vectors better side by side.
 _SHORT_ROW = 64
 
@@ -63,11 +64,35 @@ def items_of_ranks(rows: Array, ranks: list[Ranks]) -> list[Array]:
     return [found[int(rank)] for rank in ranks]
 
 
-def tally(rows: Array, low: Array, high: Array | None, interior: slice | None = None) -> Tally:
-    """Without ``high``, all that is above ``low`` is between. Such items may be known to lie in an ``interior``."""
+def side_by_side(rows: Array) -> Array:
+    """The rows in the layout that suits a tally."""
+    return np.asfortranarray(rows) if rows.shape[-1] <= _SHORT_ROW else rows
+
+
+def tally_by_place(rows: Array, low_rank: int | None, high_rank: int | None) -> Tally | None:
+    """The tally of rows that `items_of_ranks` has reordered, unless an item ties with an end or is NaN.
+
+    It takes few operations, so that threads seldom wait for Python's lock. A rank of None stands for an infinite end.
+    """
+    length, none = rows.shape[-1], np.zeros(rows.shape[:-1])
+    first, last = -1 if low_rank is None else length - low_rank, length - (high_rank or 0)
+    between = rows[..., first + 1 : last]
+    low, high = -np.inf if low_rank is None else rows[..., first], np.inf if high_rank is None else rows[..., last]
+    is_clear = between.min(-1, initial=np.inf) > low
+    if low_rank is not None:
+        is_clear &= rows[..., :first].max(-1, initial=-np.inf) < low
+    if high_rank is not None:
+        is_clear &= (between.max(-1, initial=-np.inf) < high) & (rows[..., last + 1 :].min(-1, initial=np.inf) > high)
+    if not np.all(is_clear & ((low < high) | (first == last))):
+        return None
+    counts = length - 1 - first, low_rank is not None, (high_rank or 1) - 1, high_rank is not None
+    return Tally._make([*(none + count for count in counts), *_sums(between), none])
+
+
+def tally(rows: Array, low: Array, high: Array | None) -> Tally:
+    """Without ``high``, all that is above ``low`` is between."""
     if rows.ndim > 1:
         low, high = low[:, None], None if high is None else high[:, None]
-        rows = np.asfortranarray(rows) if rows.shape[-1] <= _SHORT_ROW else rows
     least = rows.min(-1, keepdims=rows.ndim > 1)
     none = above_high = at_high = np.zeros(rows.shape[:-1])
     if high is not None and (least > low).all():
@@ -80,12 +105,8 @@ def tally(rows: Array, low: Array, high: Array | None, interior: slice | None = 
         above_high = rows.shape[-1] - at_high - _count(below)
         between = below if between is None else np.logical_and(between, below, out=below)
     assert between is not None
-    inside = np.count_nonzero(between)
-    if not inside:
-        sums = none, none
-    elif interior is not None and inside == rows[..., interior].size:
-        sums = _sums(rows[..., interior])
-    else:
+    sums = none, none
+    if np.count_nonzero(between):
         # Multiplying the bits clears an infinity too, and is several times as fast as `where`.
         sums = _sums((rows.view(f"i{rows.itemsize}") * between).view(rows.dtype))
     return Tally(above_low, at_low, above_high, at_high, *sums, np.isnan(least).reshape(none.shape))

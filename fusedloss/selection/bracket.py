@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from .blocks import BLOCK, Array, items_of_ranks, widened
 
 SAMPLE_MAX = 2**16
+# At most a 40th of a row lies between the pivots, unless it is short enough to have a smaller sample.
+_SPARE_ROOM = 2**18
 
 _Result = TypeVar("_Result")
 
@@ -34,15 +36,15 @@ def guess_items(row: Array, ranks: list[int], each: Map) -> list[Array]:
     low, high = _pivots(row, ranks[0])
     if not low < high:
         return [low] * len(ranks)
-    room = len(row) // 40 + BLOCK
+    room = len(row) // 40 + _SPARE_ROOM
 
     def sift(start: int) -> tuple[int, Array]:
         nonlocal room
         block = widened(row[start : start + BLOCK])
         reached = block >= high
-        inside = block.take(np.flatnonzero((block > low) ^ reached))
-        room -= len(inside)
-        return int(np.count_nonzero(reached)), inside if room >= 0 else inside[:0].copy()
+        is_inside = (block > low) ^ reached
+        room -= int(np.count_nonzero(is_inside))
+        return int(np.count_nonzero(reached)), block.take(np.flatnonzero(is_inside) if room >= 0 else [])
 
     counts, pieces = zip(*each(sift, range(0, len(row), BLOCK)), strict=True)
     inside, left = np.concatenate(pieces), [rank - sum(counts) for rank in ranks]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import BLOCK, Array, Ranks, Tally, as_array, items_of_ranks, tally, widened
+from .blocks import BLOCK, Array, Ranks, Tally, as_array, items_of_ranks, side_by_side, tally, tally_by_place, widened
 from .bracket import Map, guess_items
 from .cut import Boundary, conclude, value_dtype
 from .radix import count_first_digit, radix_select
@@ -105,11 +105,10 @@ def _of_short_rows(rows: Array, ends: _Ends) -> _Found:
     found = items_of_ranks(rows, ranks) if ranks else []
     low = np.full(rows.shape[:-1], -math.inf, rows.dtype) if ends.low is None else found[0]
     high = None if ends.high is None else found[-1]
-    interior = None
-    if not any(isinstance(rank, np.ndarray) for rank in ranks):
-        length = rows.shape[-1]
-        interior = slice(0 if ends.low is None else length - ends.low + 1, length - (ends.high or 0))
-    return low, np.full(rows.shape[:-1], math.inf) if high is None else high, *tally(rows, low, high, interior)
+    rows, counted = side_by_side(rows), None
+    if not isinstance(ends.low, np.ndarray) and not isinstance(ends.high, np.ndarray):
+        counted = tally_by_place(rows, ends.low, ends.high)
+    return low, np.full(rows.shape[:-1], math.inf) if high is None else high, *(counted or tally(rows, low, high))
 
 
 def _of_long_row(items: Tensor, ends: _Ends, each: Map) -> _Found:

@@ -8,6 +8,7 @@ import statsmodels.api as sm
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from fusedloss.cpu import blocks
 from fusedloss.functional import huber_loss, robust_scale
 
 from ..families import INF
@@ -74,7 +75,9 @@ def test_training_reproduces_statsmodels_huber_fit_of_the_stack_loss_data():
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("dim", [None, 0])
-def test_one_temporary_has_the_inputs_size(dim, compiled):
+def test_one_temporary_has_the_inputs_size(dim, compiled, monkeypatch):
+    # The engine also has some temporaries of a block's size, whatever the input's.
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2**17)
     y_pred, target = torch.randn(2, 2**16, 64, device="cpu")
     mask = target > -1
     torch.compiler.reset()
@@ -84,4 +87,4 @@ def test_one_temporary_has_the_inputs_size(dim, compiled):
         scale(y_pred, target, mask, dim=dim)
     events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0)
-    assert y_pred.nbytes <= held.max() < y_pred.nbytes + 12 * 2**20
+    assert y_pred.nbytes <= held.max() < 1.25 * y_pred.nbytes

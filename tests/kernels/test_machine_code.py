@@ -9,6 +9,7 @@ import pytest
 import torch
 import triton
 
+import fusedloss
 from bench.analysis import machine_code, offline
 from fusedloss.kernels import device
 
@@ -99,6 +100,27 @@ def test_samples_and_the_gaussian_likelihood_are_bound_by_memory(find, streams, 
     cost = compiler(find, dtype)
     assert (cost.load_bits, cost.store_bits, cost.spilled_bytes, cost.early_arithmetic) == ((128,), (128,), 0, 0)
     assert 5 < cost.instructions <= machine_code.BUDGET[dtype] * streams / 3
+
+
+def ranked_costs(dtype):
+    """Of the sweeps that yield the items of a scale and of a trimmed loss, and the latter's gradient."""
+    y_pred, target = torch.zeros(2, 8, 4, 64, 64, dtype=dtype)
+    trimmed = fusedloss.TrimmedLoss(0.1, "huber", over="within_sample", backend="triton")
+
+    def step():
+        fusedloss.functional.robust_scale(y_pred, target, target == 0, dim=(1, 2, 3), backend="triton")
+        trimmed(y_pred.requires_grad_(), target, target == 0).backward()
+
+    return [machine_code.cost(x) for x in offline.launches_of(step) if x.kernel.name == "sweep_kernel"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rows_of_items_keep_wide_accesses(dtype, compiler):
+    costs = compiler(ranked_costs, dtype)
+    assert len(costs) == 3
+    for cost in costs:
+        assert (max(cost.load_bits), cost.store_bits, cost.spilled_bytes, cost.divisions) == (128, (128,), 0, 0)
+        assert 5 < cost.instructions <= machine_code.BUDGET[dtype]
 
 
 def strided_call(layout, dtype):
