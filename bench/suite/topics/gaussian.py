@@ -9,7 +9,7 @@ import fusedloss
 
 from .. import targets, tuned
 from ..cases import BOTH, EAGER, Case, Scale, cross
-from ..contests import Contest, draw_inputs
+from ..contests import Contest, Loss, draw_inputs
 from ..targets import Lead
 from ..topic import Topic
 
@@ -24,7 +24,7 @@ def _unguarded(y_pred: Tensor, target: Tensor, var: Tensor) -> Tensor:
 def _contest(case: Case, device: torch.device) -> Contest:
     y_pred, target, draw = draw_inputs(case, device)
     var = draw.normal(*y_pred.shape).abs_().add_(0.5).requires_grad_()
-    contenders = {
+    contenders: dict[str, Loss] = {
         "ours": fusedloss.nn.GaussianNLLLoss(),
         "eager": _unguarded,
         "torch": torch.nn.GaussianNLLLoss(),

@@ -5,6 +5,7 @@ The rival "plain" is our own loss on plain tensors with no group, which shows wh
 
 import atexit
 import os
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -62,7 +63,10 @@ def _dtensor(case: Case, device: torch.device) -> Contest:
     mesh = init_device_mesh(device.type, (1,))
 
     def on_shards(loss: Loss) -> Loss:
-        return lambda *inputs: loss(*(DTensor.from_local(x, mesh, [Shard(0)]) for x in inputs)).full_tensor()
+        def whole(*inputs: Tensor) -> Tensor:
+            return cast(DTensor, loss(*(DTensor.from_local(x, mesh, [Shard(0)]) for x in inputs))).full_tensor()
+
+        return whole
 
     def by_hand(y_pred: DTensor, target: DTensor) -> Tensor:
         total = F.huber_loss(y_pred.to_local(), target.to_local(), reduction="sum")
