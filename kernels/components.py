@@ -25,7 +25,7 @@ MOST_REGISTERS = 64
 class Layout(NamedTuple):
     """Compile-time facts about the components of one tensor."""
 
-    index: int  # of their stride, in `Arrangement.encoded`
+    entry: int  # of their stride, in `Arrangement.encoded`
     adjacent: bool  # that stride is 1
     multiple: int  # a power of two that divides it
     unit: int  # the tensor's other strides count in this many elements
@@ -56,11 +56,11 @@ class Arrangement(NamedTuple):
     encoded: tuple[Shape, ...]
 
 
-def _layout(index: int, outer: Shape, stride: int, length: int, width: int) -> Layout:
+def _layout(entry: int, outer: Shape, stride: int, length: int, width: int) -> Layout:
     unit = length if length <= MOST_HELD else width
     whole = stride == 1 and not any(x % unit for x in outer)
     multiple = 1 if stride % width else width
-    return Layout(index, stride == 1, multiple, unit if whole else 1, whole and length <= MOST_HELD)
+    return Layout(entry, stride == 1, multiple, unit if whole else 1, whole and length <= MOST_HELD)
 
 
 def _tile(length: int, lead: Layout, itemsize: int, config: Config) -> tuple[int, int, int]:
@@ -87,7 +87,7 @@ def arrange(
     # The stride between components, by the tensor's position.
     apart = {i: x.stride(-1) if x.shape[-1] > 1 else 0 for i, x in enumerate(pair)}
     apart |= {len(strides) - len(job.outputs) + i: output_strides[i][-1] * (length > 1) for i in gradients}
-    found = {p: _layout(index, strides[p], apart[p], length, width) for index, p in enumerate(apart, 1)}
+    found = {p: _layout(entry, strides[p], apart[p], length, width) for entry, p in enumerate(apart, 1)}
 
     lanes, together, chunk = _tile(length, found[int(pair[1].numel() > pair[0].numel())], itemsize, config)
     multiple = width if chunk and length % width == 0 else 1

@@ -97,7 +97,8 @@ class Sweep:
         order = job.memory_order(operands)
         itemsize = _itemsize(job, operands, order)
         config = config_for(job.family.name, itemsize, self.device)
-        vectors, of_vectors = None, ()
+        vectors = None
+        of_vectors: tuple[Shape, ...] = ()
         if job.components:
             vectors, config, itemsize, strides, of_vectors = components.arrange(
                 job, operands, layouts, strides, itemsize, config

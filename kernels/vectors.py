@@ -47,7 +47,7 @@ def _starts(view: tl.tuple, ACCESS: tl.constexpr, TILING: tl.constexpr, SPEC: tl
     LAYOUT: tl.constexpr = SPEC.vectors.layouts[ACCESS.position]
     tensors, strides, frame, corner = view
     offsets = address(tl.full((), 0, tl.int64), strides[ACCESS.position], frame, corner, ACCESS, TILING)
-    stride = 1 if LAYOUT.adjacent else decode(strides[len(tensors)][LAYOUT.index], LAYOUT.multiple)
+    stride = 1 if LAYOUT.adjacent else decode(strides[len(tensors)][LAYOUT.entry], LAYOUT.multiple)
     within = tl.broadcast_to(inside(frame, corner, None, TILING), TILING.shape)
     return tl.broadcast_to(offsets * LAYOUT.unit, TILING.shape), within, stride
 

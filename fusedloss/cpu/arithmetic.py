@@ -25,6 +25,10 @@ class BlockArithmetic(Arithmetic):
     def known_below(self, x: Operand, limit: float) -> bool:
         return (x.amax().item() if isinstance(x, Tensor) else x) < limit
 
+    def known_within(self, x: Tensor, low: float, high: float) -> bool:
+        least, most = x.aminmax()
+        return low <= least.item() and most.item() <= high
+
     def known_never(self, condition: Tensor | bool) -> bool:
         return not (condition.any() if isinstance(condition, Tensor) else condition)
 

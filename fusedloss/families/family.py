@@ -112,9 +112,8 @@ class Family:
         screened = list(values)
         for i, parameter in enumerate(self.parameters):
             value = values[i]
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and not ops.known_within(value, *parameter.bounds(r.dtype)):
                 invalid = value.clamp(*parameter.bounds(r.dtype)) != value
-                if not ops.known_never(invalid):
-                    r = torch.where(invalid, math.nan, r)
-                    screened[i] = torch.where(invalid, 0.5, value)
+                r = torch.where(invalid, math.nan, r)
+                screened[i] = torch.where(invalid, 0.5, value)
         return r, tuple(screened)

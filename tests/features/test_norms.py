@@ -216,3 +216,13 @@ def test_a_slope_over_a_small_norm_does_not_overflow(backend):
     target = torch.tensor([[3e-10, -4e-10]])
     gradient = outcome(NormLoss(WeightedL1Loss(), backend=backend), torch.zeros(1, 2), target, upstream=1e35)[2]
     torch.testing.assert_close(gradient, torch.tensor([[6e34, -8e34]]))
+
+
+@pytest.mark.slow
+def test_inductor_keeps_the_range_the_exact_hit_and_the_mask():
+    target = torch.tensor([3.0, -4.0]) * 10 ** torch.linspace(-30, 30, 40)[:, None]
+    target[1], target[2, 0], target[3, 1] = 0, math.nan, -math.inf
+    criterion, mask = NormLoss(WeightedL1Loss(), reduction="none"), torch.arange(40) != 2
+    compiled = torch.compile(criterion, fullgraph=True)
+    found, expected = (outcome(lambda *x, f=f: f(*x, mask), torch.zeros(40, 2), target) for f in (compiled, criterion))
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
