@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ HeadLoss = base_losses.BaseLoss | AdaptiveRobustLoss
 def _check(loss: object) -> HeadLoss:
     if not isinstance(loss, HeadLoss):
         raise TypeError(
-            "loss must be a module of one family such as WeightedHuberLoss(), or an AdaptiveRobustLoss, "
+            "loss must be a module of one family such as WeightedHuberLoss(), a CustomLoss or an AdaptiveRobustLoss, "
             f"got {type(loss).__name__}"
         )
     if own := base_losses.overrides(loss):
@@ -52,6 +52,25 @@ def posed(
     return family, Inputs(y_pred, target, mask, weights, "weights" if normalize is None else normalize, values)
 
 
+def _called(
+    loss: HeadLoss,
+    y_pred: Tensor,
+    target: Tensor,
+    mask: Tensor | None,
+    weights: Tensor | None,
+    normalize: Normalize | None,
+) -> Tensor:
+    """The module's own call, which runs its hooks."""
+    if isinstance(loss, ReducedLoss):
+        return loss(y_pred, target, mask, weights, normalize=normalize)
+    if mask is not None or weights is not None or normalize is not None:
+        raise TypeError(
+            f"loss has forward hooks, so it must be called, but {type(loss).__name__} takes no mask, weights or "
+            "normalize; use a family's module such as WeightedHuberLoss()"
+        )
+    return cast(Tensor, loss(y_pred, target))
+
+
 def call(
     hidden: Tensor,
     weight: Tensor,
@@ -65,9 +84,9 @@ def call(
     """The body of `functional.linear_loss`."""
     _check(loss)
     linear = layer.checked(hidden, weight, bias, target)
-    if isinstance(loss, ReducedLoss) and probes.has_forward_hooks(loss):
+    if probes.has_forward_hooks(loss):
         # They may read the prediction, or gather the loss's own sharded parameters.
-        return loss(nn.functional.linear(hidden, weight, bias), target, mask, weights, normalize=normalize)
+        return _called(loss, nn.functional.linear(hidden, weight, bias), target, mask, weights, normalize)
     family, inputs = posed(loss, linear.blank(), target, mask, weights, normalize)
     if isinstance(loss, ReducedLoss):
         return entry.loss(Call(family, linear, inputs, loss.reduction, loss.backend), loss.group, loss._hint)
@@ -108,7 +127,7 @@ class LinearLoss(nn.Module):
         super().__init__()
         self.in_features, self.out_features = _size("in_features", in_features), _size("out_features", out_features)
         if dtype is not None and dtype not in checks.FLOATS:
-            raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype}")
+            raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype!r}")
         self.loss = _check(loss)
         linear = nn.Linear(self.in_features, self.out_features, bias, device, dtype)
         self._share(linear)
@@ -156,6 +175,7 @@ class LinearLoss(nn.Module):
     ) -> Tensor:
         """The loss of the prediction from `hidden`. `normalize` overrides the loss's own for this call."""
         if isinstance(target, _Request):
+            layer.fitting(hidden, self.weight, self.bias)
             return nn.functional.linear(hidden, self.weight, self.bias)
         return call(hidden, self.weight, self.bias, target, self.loss, mask, weights, normalize)
 

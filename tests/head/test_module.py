@@ -57,6 +57,24 @@ def test_a_loss_with_hooks_is_called():
     assert_same([linear_loss(**call, loss=loss)], [expected])
 
 
+@pytest.mark.parametrize("module", [nn.HuberLoss, fusedloss.nn.HuberLoss])
+def test_a_module_of_torch_s_with_hooks_is_called(module):
+    call, loss = draw(), module()
+    expected = 2 * linear_loss(**call, loss=loss)
+    loss.register_forward_hook(lambda module, arguments, value: 2 * value)
+    assert_same([linear_loss(**call, loss=loss)], [expected])
+    with pytest.raises(TypeError, match=r"loss has forward hooks.* takes no mask"):
+        linear_loss(**call, loss=loss, mask=torch.ones(22))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "kind"), [([1.0] * 3, TypeError), (torch.zeros(4), ValueError), (torch.zeros(3).double(), TypeError)]
+)
+def test_an_error_of_predict_names_the_argument(hidden, kind):
+    with pytest.raises(kind, match="hidden"):
+        LinearLoss(3, 20, CauchyLoss()).predict(hidden)
+
+
 def test_a_parametrized_weight():
     head, call = nn.utils.parametrizations.weight_norm(LinearLoss(3, 20, CauchyLoss()).double()), draw()
     with in_chunks():

@@ -40,8 +40,8 @@ def _product_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype
 
 
-def checked(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Layer:
-    """The layer, if its tensors fit each other and `target` fits its prediction."""
+def fitting(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
+    """The layer, if its tensors fit each other."""
     dtype = _product_dtype(checks.tensor("hidden", hidden, floating=True))
     for name, given in [("weight", weight)] if bias is None else [("weight", weight), ("bias", bias)]:
         if _product_dtype(checks.tensor(name, given, floating=True)) != dtype:
@@ -57,8 +57,12 @@ def checked(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor)
         raise ValueError(f"hidden must end in an axis of {inputs} features, as weight does, got {list(hidden.shape)}")
     if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"bias must have shape [{outputs}], one for each row of weight, got {list(bias.shape)}")
+    return Layer(hidden, weight, bias, dtype)
 
-    layer = Layer(hidden, weight, bias, dtype)
+
+def checked(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Layer:
+    """The layer, if `target` fits its prediction too."""
+    layer = fitting(hidden, weight, bias)
     _check_device("target", checks.tensor("target", target), hidden)
     sizes = zip(target.shape, layer.shape, strict=False)
     if target.dim() != hidden.dim() or not all(a == b or a == 1 or b == 1 for a, b in sizes):
