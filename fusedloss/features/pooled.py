@@ -30,7 +30,10 @@ def _scaled_weights(problem: Problem, mask: Tensor | None, weights: Tensor) -> t
     weights = weights.reshape(extent_of(weights, len(problem.shape))).double()
     counted = weights.detach()
     if mask is not None:
-        counted = torch.where(mask.reshape(extent_of(mask, len(problem.shape))).bool(), counted, 0)
+        unmasked = mask.reshape(extent_of(mask, len(problem.shape))).bool()
+        # Where many elements share a weight it is looked at once, or this would make a tensor of the loss's size.
+        shared = [axis for axis in problem.axes or () if weights.shape[axis] == 1]
+        counted = torch.where(unmasked.any(shared, keepdim=True) if shared else unmasked, counted, 0)
     exponent = reference.exponent_above(counted.abs().amax(problem.axes or (), keepdim=True))
     return (weights / exponent.exp2()).to(problem.dtype), exponent
 

@@ -162,6 +162,13 @@ class Plan:
                 denominator = check_denominator(inputs.normalize, problem.dtype) or inputs.target.new_zeros(())
         return Operands(inputs.y_pred, inputs.target, inputs.mask, inputs.weights, denominator, parameters)
 
+    def counted_operands(self, inputs: Inputs) -> Operands:
+        """`operands`, with a mean's denominator even where forward would count that."""
+        operands = self.operands(inputs)
+        if self.problem.normalize is not None and operands.denominator is None:
+            operands.denominator = self._counted(inputs)
+        return operands
+
     def forward(self, operands: Operands, hint: Hint | None) -> tuple[Tensor, list[Tensor], Early | None]:
         """The loss, the summed gradients that came with it, and the early ones. `operands` gets what backward needs.
 

@@ -9,10 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedloss
 from bench.suite.timing import weigh
-from fusedloss import dispatch
+from fusedloss import dispatch, families
+from fusedloss.features import pooled
 from fusedloss.features.head import chunks
 from fusedloss.features.head.layer import Layer
 from fusedloss.functional import linear_loss
+from fusedloss.problem.inputs import Inputs
 
 from .calls import Products, draw, in_chunks, results, unfused
 
@@ -68,6 +70,21 @@ def test_the_peak_does_not_grow_with_the_rows(mask):
             beyond(linear_loss, draw((rows, 256), torch.float32, 32, mask=mask and (rows,))) for rows in (256, 4096)
         )
     assert many <= few < 8 * 4 * 2**14
+
+
+@pytest.mark.parametrize("shared", ["rows", "columns", None])
+def test_nor_does_it_with_float64_weights_beside_a_mask(shared):
+    """NumPy makes such weights by default. Both sizes fill the blocks in which the engine adds them up."""
+
+    def peak(rows):
+        shape = rows, 512
+        call = draw(
+            shape, torch.float32, 4, mask=shape, weights={"rows": (1, 512), "columns": (rows,)}.get(shared, shape)
+        )
+        return beyond(linear_loss, call | {"weights": call["weights"].double()})
+
+    with chunks.trying(2**16):
+        assert peak(4096) <= peak(2048)
 
 
 def test_the_peak_for_a_wide_head():
@@ -126,3 +143,14 @@ def test_a_gpu_s_chunks_are_large_and_aligned(shape, dtype):
         widths = [len(weight[columns]) for columns in chunks.columns(layer)]
     assert (sum(heights), sum(widths)) == (math.prod(shape[:-1]), shape[-1])
     assert room / 4 <= heights[0] * widths[0] <= room and not any(width % 64 for width in widths[:-1])
+
+
+def test_a_group_scales_float64_weights_at_their_own_size():
+    call = draw((2048, 512), torch.float32, 4, mask=(2048, 512), weights=(1, 512))
+    # The largest weight is masked everywhere, and must not set the scale.
+    call["mask"][:, 0], weights = False, call["weights"].double() * 1e-200
+    weights[0, 0] = 1e200
+    inputs = Inputs(call["target"], call["target"], call["mask"], weights, "weights", ())
+    problem = dispatch.check(families.MSE, inputs, "mean", None, "auto")
+    (scaled, _), weight = weigh(lambda: pooled._scaled_weights(problem, call["mask"], weights), CPU)
+    assert 0.5 < scaled[0, 1:].max() <= 1 and weight.peak < 8 * weights.nbytes

@@ -45,8 +45,6 @@ def _from_reference(call: Call, wanted: Sequence[Name], upstream: Tensor) -> tup
         aliases = {name: x.view_as(x) for name, x in call.tensors().items() if name in wanted}
         call = call.having(aliases)
         inputs = replace(call.inputs, y_pred=call.layer.predict())
-        if call.divides_by_weights:
-            inputs = replace(inputs, normalize="weights", is_pooled=False)
         result = reference.loss(describe(call.family, inputs, call.reduction, None, "torch"), inputs)
         return torch.autograd.grad(result, [aliases[name] for name in wanted], upstream, create_graph=differentiable)
 

@@ -24,12 +24,10 @@ _Given = TypeVar("_Given")
 class Call:
     family: Family
     layer: Layer
-    # `y_pred` is the layer's blank. By the time of the walk, a mean's `normalize` is a number or a detached tensor.
+    # `y_pred` is the layer's blank. By the time of the walk, a tensor that is given as `normalize` is detached.
     inputs: Inputs
     reduction: str
     backend: str
-    # That denominator is the sum of the weights, so their gradient subtracts the mean.
-    divides_by_weights: bool = False
 
     def route(self) -> Plan | Problem:
         """The one that the loss of the whole prediction would take."""
@@ -65,6 +63,11 @@ class Call:
         if name not in OF_LAYER:
             dtypes += [self.inputs.target.dtype, self.tensors()[name].dtype]
         return torch.float64 if torch.float64 in dtypes else torch.float32
+
+    @property
+    def divides_by_weights(self) -> bool:
+        """Whether the weights' gradient subtracts the mean, because their sum is its denominator."""
+        return self.reduction == "mean" and self.inputs.normalize == "weights"
 
     @property
     def may_drop(self) -> bool:

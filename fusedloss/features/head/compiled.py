@@ -37,7 +37,7 @@ def is_wanted(call: Call) -> bool:
 def loss(call: Call) -> Tensor:
     hidden, weight, bias, dtype = call.layer
     values = hidden, weight, bias, *call.inputs.values()[1:]
-    options = call.family.key, str(dtype), call.inputs.settings(), call.reduction, call.backend, call.divides_by_weights
+    options = call.family.key, str(dtype), call.inputs.settings(), call.reduction, call.backend
     result = operators.Result((), describe(call.family, call.inputs, call.reduction, None, call.backend).result_dtype)
     return operators.call("head", values, options, [result])[0]
 
@@ -52,10 +52,9 @@ def _run(
     settings: tuple[str, bool],
     reduction: str,
     backend: str,
-    divides_by_weights: bool,
 ) -> Tensor:
     hidden, weight, bias, target, mask, weights, normalize, *parameters = values
     family, layer = Family.with_key(key), Layer(hidden, weight, bias, getattr(torch, dtype.removeprefix("torch.")))
     inputs = Inputs(layer.blank(), target, mask, weights, normalize, tuple(parameters), *settings)
     with watch.event(f"linear_{family.name}"):
-        return autograd.loss(Call(family, layer, inputs, reduction, backend, divides_by_weights), apply)
+        return autograd.loss(Call(family, layer, inputs, reduction, backend), apply)

@@ -1,4 +1,4 @@
-"""The way into a head: whether it runs in chunks, and its denominator, which those need first."""
+"""The way into a head: whether it runs in chunks, and what a process group exchanges around them."""
 
 from dataclasses import replace
 from functools import partial
@@ -45,7 +45,7 @@ def _loss(call: Call, group: Group, hint: Hint | None) -> Tensor:
 
     problem = dispatch.check(family, inputs, reduction, None, backend)
     if compiled.is_wanted(call):
-        return _alone(call, problem)
+        return _solve(call, inputs)
     if (
         probes.is_eager()
         and chunks.save_memory(layer)
@@ -55,13 +55,13 @@ def _loss(call: Call, group: Group, hint: Hint | None) -> Tensor:
         with probes.uncached():
             if isinstance(plan := call.route(), Plan):
                 with dispatch.shown(plan, inputs, backend, f"linear_{family.name}"):
-                    return _alone(call, problem) if group is None else _across(call, problem, group)
+                    return _solve(call, inputs) if group is None else _across(call, problem, group)
     y_pred = torch.nn.functional.linear(layer.hidden, layer.weight, layer.bias)
     return calls.loss(family, replace(inputs, y_pred=y_pred), reduction, None, group, backend, hint)
 
 
 def _solve(call: Call, inputs: Inputs) -> Tensor:
-    """The call's loss on this process, with `inputs` that give a mean its denominator."""
+    """The call's loss on this process, with `inputs` in place of its own: a group's hold the pooled denominator."""
     run, given = compiled.loss if torch.compiler.is_compiling() else autograd.loss, inputs.normalize
     if not isinstance(given, Tensor):
         return run(replace(call, inputs=inputs))
@@ -70,15 +70,6 @@ def _solve(call: Call, inputs: Inputs) -> Tensor:
         return result
     # The walk takes the denominator as fixed. A factor of exactly 1 carries its gradient.
     return result * divide(given.detach().to(result.dtype), given.to(result.dtype))
-
-
-def _alone(call: Call, problem: Problem) -> Tensor:
-    inputs = call.inputs
-    if problem.normalize == "numel":
-        inputs = replace(inputs, normalize=problem.slice_size)
-    elif problem.normalize in ("weights", "valid"):
-        inputs = pooled.with_denominator(problem, inputs, None, call.backend, lambda count: count)
-    return _solve(replace(call, divides_by_weights=problem.normalize == "weights"), inputs).to(problem.dtype)
 
 
 def _across(call: Call, problem: Problem, group: ProcessGroup) -> Tensor:

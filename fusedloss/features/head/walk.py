@@ -26,7 +26,7 @@ class ChunkPlan(Plan):
         self, whole: Plan, shape: Shape, inputs: Inputs, variables: Mapping[Variable, Tensor], dtype: torch.dtype
     ) -> None:
         """`dtype` is that of the prediction's gradient."""
-        self._dtype = dtype
+        self._dtype, self._whole_unit = dtype, whole._unit
         problem = whole.problem._replace(shape=shape, result_dtype=torch.float64)
         super().__init__(problem, inputs, whole.engine, variables)
 
@@ -34,7 +34,12 @@ class ChunkPlan(Plan):
         dtype = self._dtype if name == "y_pred" else torch.promote_types(tensor.dtype, self.problem.dtype)
         return super()._gradient(name, tensor)._replace(dtype=dtype)
 
+    def _needs_count_first(self, groups: Groups) -> bool:
+        return True
+
     def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: Groups) -> None:
+        # The denominator is that of the whole prediction, and so is the unit in which it was counted.
+        self._unit = self._whole_unit
         outputs = outputs + groups.pop(self.problem.shape, []) + groups.pop(self._ones, [])
         self._forward = self._job(outputs + (groups.pop(next(iter(groups))) if groups else []))
 
@@ -72,7 +77,7 @@ class _Walk:
         assert isinstance(whole, Plan)
         self.layer, self.inputs, self.totals, self.mean = call.layer, call.inputs, totals, mean
         self.whole, self.plans = whole, _plans.setdefault(whole, {})
-        self.operands, self.shape = whole.operands(call.inputs), call.layer.shape
+        self.operands, self.shape = whole.counted_operands(call.inputs), call.layer.shape
         self.products = Products(call.layer.dtype, device)
         self.own = [cast(Variable, name) for name in totals if name not in OF_LAYER]
         self.variables: list[Variable] = self.own if len(self.own) == len(totals) else ["y_pred", *self.own]
