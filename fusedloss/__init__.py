@@ -16,7 +16,7 @@ from .losses import NormLoss as NormLoss
 from .losses import TrimmedLoss as TrimmedLoss
 from .losses.families import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # A type checker cannot read a computed list, and finds the public names from the imports.
 if not TYPE_CHECKING:

@@ -54,6 +54,7 @@ def report() -> str:
         "CVaR on CPU": "a sampled bracket in torch",
         "CVaR on CUDA": "the CUDA selection library" if library is None else f"a sort in torch, because {library}",
         "other devices": "the torch reference, as there are no kernels for them",
-        "compile, export, torch.func": "the torch reference, which those can trace",
+        "torch.compile": "the torch reference, or the kernels with backend='triton'",
+        "export, torch.func": "the torch reference, which those can trace",
     }
-    return "\n".join(f"{name:<29}{value}" for name, value in lines.items())
+    return "\n".join(f"{name:<20}{value}" for name, value in lines.items())
