@@ -70,6 +70,10 @@ class Arithmetic:
         """(factor · a) · b, in that order, plus a number."""
         return factor * a * b + plus if plus else factor * a * b
 
+    def over_temporary(self, x: Tensor, divisor: Tensor) -> Tensor:
+        """x / divisor, for a divisor of the result's shape that nothing else will read."""
+        return x / divisor
+
     def squared_ratio(self, x: Tensor, scale: Operand, plus: float = 0.0) -> Tensor:
         """(x / scale)², plus a number."""
         if is_tame(scale):

@@ -55,6 +55,10 @@ class BlockArithmetic(Arithmetic):
             a, factor = factor * a, 1.0
         return torch.addcmul(as_tensor(a, plus), a, b, value=factor)
 
+    def over_temporary(self, x: Tensor, divisor: Tensor) -> Tensor:
+        # The divisor is still in the cache, and fresh memory is not.
+        return torch.div(x, divisor, out=divisor)
+
     def polynomial(self, x: Tensor, coefficients: Sequence[Operand]) -> Tensor:
         result = self.multiply_add(x, coefficients[0], coefficients[1])
         for coefficient in coefficients[2:]:

@@ -85,7 +85,7 @@ def cauchy(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
     """log(1 + (r/c)²), which is (r/c)² near 0."""
     square = ops.squared_ratio(r, c)
     if is_tame(c) and ops.known_below(square, TAME**2):
-        slope = once(lambda: r / ops.multiply_add(square, c * c / 2, c * c / 2))
+        slope = once(lambda: ops.over_temporary(r, ops.multiply_add(square, c * c / 2, c * c / 2)))
         return square.log1p, slope, lambda: ops.product(r, slope(), -1 / c)
 
     far, held = None, r

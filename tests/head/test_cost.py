@@ -145,6 +145,14 @@ def test_a_gpu_s_chunks_are_large_and_aligned(shape, dtype):
     assert room / 4 <= heights[0] * widths[0] <= room and not any(width % 64 for width in widths[:-1])
 
 
+@pytest.mark.parametrize(("features", "chunk"), [(511, (1024, 256)), (512, (2048, 1024))])
+def test_the_cpu_s_chunks_are_larger_with_many_inputs(features, chunk):
+    hidden, weight = torch.empty(()).expand(2, 4096, features)
+    layer = Layer(hidden, weight, None, torch.float32)
+    with usual_chunks():
+        assert (len(hidden[next(chunks.rows(layer))]), len(weight[next(chunks.columns(layer))])) == chunk
+
+
 def test_a_group_scales_float64_weights_at_their_own_size():
     call = draw((2048, 512), torch.float32, 4, mask=(2048, 512), weights=(1, 512))
     # The largest weight is masked everywhere, and must not set the scale.

@@ -16,6 +16,8 @@ from .layer import Layer
 # A chunk's rows and columns. On the CPU it is one block of the engine in float32, and stays in the cache from one
 # product to the next. The products there are a little faster on tall matrices than on square ones.
 ON_CPU = 1024, 256
+# From this many inputs on the products far outweigh the pass, and they are faster on larger matrices.
+_MANY_INPUTS, ON_CPU_WITH_MANY_INPUTS = 512, (2048, 1024)
 # On a GPU its work must outlast the eight launches that the host makes for it. Products in half precision run on
 # tensor cores, many times faster than the others.
 ON_GPU, ON_TENSOR_CORES = (2048, 2048), (8192, 8192)
@@ -37,7 +39,9 @@ def trying(elements: int) -> Iterator[None]:
 def _usual(layer: Layer) -> tuple[int, int]:
     if _trials:
         return _trials[-1]
-    return ON_CPU if layer.hidden.is_cpu else ON_TENSOR_CORES if layer.dtype.itemsize == 2 else ON_GPU
+    if layer.hidden.is_cpu:
+        return ON_CPU if layer.weight.shape[1] < _MANY_INPUTS else ON_CPU_WITH_MANY_INPUTS
+    return ON_TENSOR_CORES if layer.dtype.itemsize == 2 else ON_GPU
 
 
 def room(layer: Layer) -> int:
