@@ -251,3 +251,17 @@ def test_sizes_that_depend_on_the_data(loss):
     exported = torch.export.export(Selected(), (torch.randn(9), torch.randn(9))).module()
     for inputs in ((torch.randn(9), torch.randn(9)), (torch.randn(9), -torch.ones(9))):
         torch.testing.assert_close(exported(*inputs), Selected()(*inputs), equal_nan=True)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_broadcasting_along_a_size_that_depends_on_the_data(backend):
+    def loss(y_pred, target, rows):
+        first = y_pred[:1]
+        mean = functional.huber_loss(y_pred[rows], target[rows], first.abs(), weights=target[:1].abs(), backend=backend)
+        return mean + functional.mse_loss(first, target[rows], reduction="none", backend=backend).sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    for count in (4, 1, 0):
+        inputs = torch.randn(7, 3), torch.randn(7, 3), torch.arange(7) < count
+        torch.testing.assert_close(outcome(compiled, *inputs), outcome(loss, *inputs))

@@ -1,6 +1,6 @@
 """What torch is doing around a call. The package's private torch names are all here, each pinned by a test."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import ParamSpec, TypeVar
 
@@ -59,6 +59,17 @@ def is_eager() -> bool:
     return not torch._C._len_torch_dispatch_stack() or not (
         torch._C._get_dispatch_mode(_PROXY_MODE) or torch._C._get_dispatch_mode(_FAKE_MODE)
     )
+
+
+def surely(condition: bool) -> bool:
+    """A condition on sizes. It is false if a compiler cannot decide it, because a size depends on the data."""
+    if not torch.compiler.is_compiling():
+        return condition
+    return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
+
+
+def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
+    return len(first) == len(second) and all(surely(a == b) for a, b in zip(first, second, strict=True))
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -53,5 +53,5 @@ def call(name: str, family: Family, inputs: Inputs, options: tuple[object, ...],
 
 def result_of(problem: Problem, inputs: Inputs) -> Result:
     """A problem's result. The engines lay out an elementwise one like its inputs."""
-    full = [x for x in (inputs.y_pred, inputs.target) if x is not None and tuple(x.shape) == problem.shape]
+    full = [x for x in (inputs.y_pred, inputs.target) if x is not None and probes.same_shape(x.shape, problem.shape)]
     return Result(problem.result_shape, problem.result_dtype, full[0] if full and problem.axes is None else None)

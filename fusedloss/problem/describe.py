@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import checks
+from ..core.probes import surely
 from ..core.types import Dim, Shape
 from ..families import IDENTITY, Family
 from .inputs import Inputs, Widened, extent_of
@@ -95,7 +96,7 @@ class Problem(NamedTuple):
 
 
 def _fits(extent: Shape, shape: Shape) -> bool:
-    return len(extent) == len(shape) and all(n == size or n == 1 for n, size in zip(extent, shape, strict=True))
+    return len(extent) == len(shape) and all(surely(n == size) or n == 1 for n, size in zip(extent, shape, strict=True))
 
 
 def _suggestion(given: Shape, shape: Shape) -> str:
@@ -116,7 +117,7 @@ def joint_shape(y_pred: Tensor, target: Tensor) -> Shape:
             f"y_pred and target must have the same rank, {got.format(list(first), list(second))}; "
             f"as for {name}, {_suggestion(lower, higher)}"
         )
-    shape = tuple(a if a == b or b == 1 else b for a, b in zip(first, second, strict=True))
+    shape = tuple(a if surely(a == b) or surely(b == 1) else b for a, b in zip(first, second, strict=True))
     if not _fits(first, shape):
         raise ValueError(
             "y_pred and target must have equal sizes, or size 1, on every axis, "

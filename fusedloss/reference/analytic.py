@@ -87,9 +87,8 @@ def _parts(
 
 
 def _summed(gradient: Tensor, like: Tensor) -> Tensor:
-    if gradient.shape == like.shape:
-        return gradient
-    return gradient.to(widest(like.device)).sum_to_size(like.shape).to(like.dtype)
+    axes = [axis for axis in range(like.dim()) if not probes.surely(gradient.shape[axis] == like.shape[axis])]
+    return gradient.to(widest(like.device)).sum(axes, keepdim=True).to(like.dtype) if axes else gradient
 
 
 def _tensors(inputs: tuple[object, ...]) -> list[Tensor]:

@@ -31,7 +31,7 @@ def _may_be_differentiated(x: Tensor) -> bool:
 
 def _broadcast(problem: Problem, x: Tensor) -> Tensor:
     """`x`, such that the sum in its gradient is taken in float64. torch's float32 sum over several axes can drift."""
-    if x.shape == problem.data_shape or not _may_be_differentiated(x):
+    if probes.same_shape(x.shape, problem.data_shape) or not _may_be_differentiated(x):
         return x
     return x.to(widest(x.device)).expand(problem.data_shape).to(x.dtype)
 
@@ -40,7 +40,7 @@ def _sum(problem: Problem, terms: Tensor) -> Tensor:
     """The sum over the reduced axes, of terms that may be broadcast along some of them."""
     total = terms.sum(problem.axes, keepdim=True, dtype=widest(terms.device))
     for axis in problem.axes or ():
-        if terms.shape[axis] != problem.shape[axis]:
+        if not probes.surely(terms.shape[axis] == problem.shape[axis]):
             total = total * problem.shape[axis]
     return total
 
