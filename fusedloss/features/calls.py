@@ -19,7 +19,7 @@ def loss(
     family: Family, inputs: Inputs, reduction: str, dim: Dim, group: Group, backend: str, hint: Hint | None = None
 ) -> Tensor:
     if inputs.has_subclass():
-        if subclasses.among(inputs, backend):
+        if subclasses.among(inputs):
             again = partial(loss, family, reduction=reduction, dim=dim, group=group, backend=backend, hint=hint)
             return subclasses.unwrapped(again, inputs)
         if group is None and sharded.among(inputs.tensors()):
@@ -31,7 +31,7 @@ def loss(
 
 
 def psi(family: Family, inputs: Inputs, backend: str) -> Tensor:
-    if subclasses.among(inputs, backend):
+    if subclasses.among(inputs):
         return subclasses.unwrapped(partial(psi, family, backend=backend), inputs)
     return (dtensors if sharded.among(inputs.tensors()) else dispatch).psi(family, inputs, backend)
 
@@ -41,7 +41,7 @@ def ranked(family: Family, inputs: Inputs, request: Request, group: Group, backe
     if any(isinstance(x, Tensor) for x in request.window[:2]):
         request = request._replace(window=ready(request.window, inputs.target))
     if inputs.has_subclass():
-        if subclasses.among(inputs, backend):
+        if subclasses.among(inputs):
             return subclasses.unwrapped(partial(ranked, family, request=request, group=group, backend=backend), inputs)
         if group is None and sharded.among(inputs.tensors()):
             return dtensors.ranked(family, inputs, request, backend)

@@ -30,7 +30,7 @@ def _across_shards(whole: Problem, inputs: Inputs, local: Inputs, means: Tensor,
 def loss(
     family: Family, inputs: Inputs, reduction: str, dim: Dim, group: Group, backend: str, hint: Hint | None
 ) -> tuple[Tensor, Tensor]:
-    if inputs.has_subclass() and subclasses.among(inputs, backend):
+    if inputs.has_subclass() and subclasses.among(inputs):
         again = partial(loss, family, reduction=reduction, dim=dim, group=group, backend=backend, hint=hint)
         return subclasses.unwrapped(again, inputs)
     checks.options(reduction, dim, "weights", group, backend)

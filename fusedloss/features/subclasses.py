@@ -3,45 +3,27 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from ..core import probes
 from ..problem.inputs import Inputs, Widened
+from ..reference.sharded import awaited, is_pending
 
 _Result = TypeVar("_Result")
 
 
-def _is_pending(x: Tensor) -> bool:
-    """Whether `x` is the result of a collective that may still be running, as from a tensor-parallel layer."""
-    return type(x).__name__ == "AsyncCollectiveTensor"
-
-
-class _Awaited(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: FunctionCtx, pending: Tensor) -> Tensor:
-        return pending.wait().detach()  # type: ignore[attr-defined]
-
-    @staticmethod
-    def backward(ctx: FunctionCtx, upstream: Tensor) -> Tensor:
-        return upstream
-
-
-def among(inputs: Inputs, backend: str) -> bool:
-    """Whether a call should go through `unwrapped`. The reference needs no help, since it is made of torch's calls."""
+def among(inputs: Inputs) -> bool:
+    """Whether a call should go through `unwrapped`."""
     tensors = inputs.tensors()
-    if backend == "torch" or not probes.is_eager() or any(isinstance(x, Widened) for x in tensors):
+    if not probes.is_eager() or any(isinstance(x, Widened) for x in tensors):
         return False
-    return any(probes.is_thin_subclass(x) or _is_pending(x) for x in tensors)
+    return any(probes.is_thin_subclass(x) or is_pending(x) for x in tensors)
 
 
 def plain(x: Tensor) -> Tensor:
     """An ordinary tensor with the same memory and gradient, if `x` can be had as one."""
-    if _is_pending(x):
-        return _Awaited.apply(x)
-    return x.as_subclass(Tensor) if probes.is_thin_subclass(x) else x
+    return x.as_subclass(Tensor) if probes.is_thin_subclass(x) else awaited(x)
 
 
 def unwrapped(run: Callable[[Inputs], _Result], inputs: Inputs) -> _Result:
@@ -53,7 +35,7 @@ def unwrapped(run: Callable[[Inputs], _Result], inputs: Inputs) -> _Result:
         remaining = iter(tensors)
         return run(inputs.map(lambda _: plain(next(remaining))))
 
-    return fused_loss(*[plain(x) if _is_pending(x) else x for x in inputs.tensors()])
+    return fused_loss(*map(awaited, inputs.tensors()))
 
 
 class Replacing(TorchFunctionMode):

@@ -166,6 +166,11 @@ class _Run(FunctionCtx):
         return {i: x for i, x in zip(self._sources, gradients, strict=True) if x is not None}
 
 
+def _ordinary(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A graph's inputs keep their class when it runs, and a subclass has already seen the call."""
+    return [x.as_subclass(Tensor) if probes.is_thin_subclass(x) else x for x in tensors]
+
+
 def _kept(x: Tensor, foreign: set[torch.UntypedStorage]) -> Tensor:
     return x.detach().clone() if x.untyped_storage() in foreign else x
 
@@ -191,6 +196,7 @@ def _as_promised(x: Tensor, promised: Tensor) -> Tensor:
 
 @torch.library.custom_op("fusedloss::forward", mutates_args=(), tags=_TAGS)
 def _forward(literal: str, site: int, tensors: list[Tensor], numbers: list[Number], sizes: list[int]) -> list[Tensor]:
+    tensors = _ordinary(tensors)
     call, run, record = _read(literal), _Run(), tensors[0].new_empty(1)
     results = run.forward(call, _hints[site], tensors, numbers)
     if run.function is not None:
@@ -207,6 +213,7 @@ def _(literal: str, site: int, tensors: list[Tensor], numbers: list[Number], siz
 def _backward(
     literal: str, site: int, tensors: list[Tensor], numbers: list[Number], record: Tensor, upstreams: list[Tensor]
 ) -> list[Tensor]:
+    tensors, upstreams = _ordinary(tensors), _ordinary(upstreams)
     call, run = _read(literal), _parked.get(record.untyped_storage())
     if run is None:
         run = _Run()

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
+from ..core import probes
 from ..problem.describe import Problem
 from ..problem.inputs import Inputs, extent_of
 
@@ -20,6 +22,26 @@ if TYPE_CHECKING:
 _Value = TypeVar("_Value")
 # For each axis of the mesh, the axis of the loss that it splits, or None.
 _Splits = Sequence[int | None]
+
+
+def is_pending(x: Tensor) -> bool:
+    """Whether `x` is the result of a collective that may still be running, as from a tensor-parallel layer."""
+    return type(x).__name__ == "AsyncCollectiveTensor"
+
+
+class _Awaited(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionCtx, pending: Tensor) -> Tensor:
+        return pending.wait().detach()  # type: ignore[attr-defined]
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, upstream: Tensor) -> Tensor:
+        return upstream
+
+
+def awaited(x: Tensor) -> Tensor:
+    """The finished result if `x` is pending, and otherwise `x`. A compiler does its own waiting."""
+    return _Awaited.apply(x) if probes.is_eager() and is_pending(x) else x
 
 
 def _dtensors(inputs: Sequence[object]) -> list["DTensor"]:
@@ -100,14 +122,14 @@ class Shards:
         own = [None if axis is None or extent[axis] == 1 else axis for axis in self.splits]
         spread = x if isinstance(x, DTensor) else DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim)
         if not x.requires_grad and all(placement.is_replicate() for placement in spread.placements):
-            return self._view(spread.to_local(), own)
+            return self._view(awaited(spread.to_local()), own)
         spread, gradient = spread.redistribute(placements=_shards(own)), _shards(own)
         for i, axis in enumerate(self.splits):
             if axis is not None and own[i] is None and x.requires_grad:
                 # The ranks' gradients for an input that they share are added before they are rounded.
                 wide = torch.promote_types(x.dtype, self.problem.dtype)
                 spread, gradient[i] = cast(DTensor, spread.to(wide)), Partial()
-        return spread.to_local(grad_placements=gradient)
+        return awaited(spread.to_local(grad_placements=gradient))
 
     def _view(self, x: Tensor, axes: _Splits) -> Tensor:
         """This rank's shard of a whole tensor, cut as `torch.chunk` cuts. Redistributing would copy it."""

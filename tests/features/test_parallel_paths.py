@@ -103,12 +103,25 @@ def check_dtensor_traffic(mesh):
     torch.testing.assert_close([x.to_local() for x in found], [x.to_local() for x in expected], rtol=0, atol=0)
 
 
+def check_shards_that_are_still_being_reduced(mesh):
+    torch.manual_seed(0)
+    layer, x, target = torch.nn.Linear(6, 4), torch.randn(7, 6), torch.randn(7, 4)
+    style = RowwiseParallel(input_layouts=Replicate(), use_local_output=False)
+    split = parallelize_module(copy.deepcopy(layer), mesh, style)
+    for loss in (fusedloss.CauchyLoss(backend="triton"), fusedloss.CVaRLoss(0.5, backend="triton")):
+        found, expected = ([v := loss(f(x), target), *torch.autograd.grad(v, f.weight)] for f in (split, layer))
+        torch.testing.assert_close([whole(v) for v in found], expected)
+        with torch.no_grad():
+            torch.testing.assert_close(whole(loss(split(x), target)), expected[0])
+
+
 def check_rank(rank):
     mesh = init_device_mesh("cpu", (RANKS,))
     for backend in ("auto", "triton"):
         check_training(rank, mesh, backend)
     check_group_traffic(rank)
     check_dtensor_traffic(mesh)
+    check_shards_that_are_still_being_reduced(mesh)
 
 
 @pytest.mark.slow

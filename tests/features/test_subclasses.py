@@ -73,6 +73,24 @@ def test_drop_ins_run_the_engine_and_match_torch(name, wrap):
     assert wrap != "monai" or found.meta["patient"] == 7
 
 
+def test_the_metadata_is_that_of_the_prediction(backend):
+    y_pred, target = (MetaTensor(torch.randn(6, 5), meta={"patient": patient}) for patient in (7, 8))
+    found = functional.huber_loss(y_pred, target, backend=backend)
+    assert found.meta["patient"] == torch.nn.functional.huber_loss(y_pred, target).meta["patient"] == 7
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo")
+@pytest.mark.parametrize("backend", ["triton"])
+def test_a_metatensor_reaches_the_kernels_from_compiled_code(backend):
+    torch.compiler.reset()
+    y_pred, target = torch.randn(6, 5, requires_grad=True), torch.randn(6, 5)
+    loss = fusedloss.CauchyLoss(backend=backend)
+    found = torch.compile(loss, backend="eager")(MetaTensor(y_pred), MetaTensor(target))
+    expected = loss(y_pred, target)
+    assert type(found) is MetaTensor and torch.equal(found, expected)
+    assert torch.equal(*torch.autograd.grad(found, y_pred), *torch.autograd.grad(expected, y_pred))
+
+
 def test_parameters_and_curves(engine):
     r, delta = torch.randn(7), Weight(torch.tensor(0.5))
     with fusedloss.explain() as calls:

@@ -35,7 +35,7 @@ def _loss(call: Call, group: Group, hint: Hint | None) -> Tensor:
     family, layer, inputs, reduction, backend = call.family, call.layer, call.inputs, call.reduction, call.backend
     # The prediction would have had the class of `hidden`, so that takes its place for the unwrapping.
     outer = replace(inputs, y_pred=layer.hidden)
-    if subclasses.among(outer, backend):
+    if subclasses.among(outer):
 
         def unwrapped(plain: Inputs) -> Tensor:
             inner = replace(call, inputs=replace(plain, y_pred=inputs.y_pred))
