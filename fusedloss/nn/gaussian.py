@@ -19,8 +19,11 @@ def _aligned(var: Tensor, input: Tensor) -> Tensor:
     if input.dim() > 0 and var.shape == input.shape[:-1]:
         return var.unsqueeze(-1)
     if var.dim() == input.dim():
-        differing = [var.shape[i] != input.shape[i] for i in range(var.dim())]
-        if not any(differing) or (differing.count(True) == 1 and var.shape[differing.index(True)] == 1):
+        differing: list[int] = []
+        for i in range(var.dim()):
+            if var.shape[i] != input.shape[i]:
+                differing.append(var.shape[i])
+        if len(differing) == 0 or differing == [1]:
             return var
     raise ValueError(
         f"var is of incorrect size: it must have the shape of input, {list(input.shape)}, or that without its last "

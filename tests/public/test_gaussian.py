@@ -181,6 +181,14 @@ def test_the_module_converts(convert):
     torch.testing.assert_close(outcome(convert(ours), tensors, {}), outcome(theirs, tensors, {}))
 
 
+@pytest.mark.parametrize("shape", [(6, 1), (1, 4), (6,)])
+def test_a_shared_variance_compiles_with_dynamic_shapes(shape):
+    torch.compiler.reset()
+    tensors = {**data(6, 4), "var": torch.rand(shape) + 0.5}
+    compiled = torch.compile(nn.GaussianNLLLoss(), fullgraph=True, backend="aot_eager", dynamic=True)
+    torch.testing.assert_close(outcome(compiled, tensors, {}), outcome(torch.nn.GaussianNLLLoss(), tensors, {}))
+
+
 def test_a_symbolic_trace_still_runs_our_loss():
     assert fx_traced(nn.GaussianNLLLoss())(torch.zeros(1), torch.zeros(1), -torch.ones(1)).isnan()
 
