@@ -238,6 +238,10 @@ REFUSED = [
     ("read a value", lambda r, c=1.0: r * np.log(c)),
     ("read a value", lambda r: torch.from_numpy(np.abs(r.detach()))),
     ("both as a number", lambda r, c=1.0: r.clamp(0, c) * Rounded.apply(c)),
+    ("read a value", lambda r, c=1.7: r * math.remainder(c, 1)),
+    ("read a value", lambda r, c=1.7: r * math.isclose(c, 1.700001)),
+    ("in a list", lambda r, c=1.0: r.clamp(0, c) * torch.tensor([c])),
+    ("in a list", lambda r, c=1.0: r.clamp(0, c) * r.new_tensor([[2 * c]])),
     ("close over", lambda r: r * OUTSIDE),
     ("close over", lambda r: r * OUTSIDE.item()),
     ("close over", lambda r: r * OUTSIDE.square()),
@@ -270,6 +274,7 @@ def test_function_is_refused_when_the_module_is_made(message, rho):
         ("needs a value for c", berhu, {}),
         ("'delta': berhu takes c", berhu, {"c": 1.0, "delta": 1.0}),
         ("c must be a real number", berhu, {"c": "1"}),
+        ("squared must be.*functools.partial", lambda r, squared=True: r * r if squared else r, {"squared": False}),
     ],
 )
 def test_wrong_arguments_are_named(message, rho, parameters):
@@ -280,3 +285,10 @@ def test_wrong_arguments_are_named(message, rho, parameters):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_function_serves():
     torch.testing.assert_close(CustomLoss(torch.jit.script(berhu), c=0.7).rho(R), berhu(R, 0.7))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_parameter_that_serves_as_a_number_is_refused_in_a_scripted_helper():
+    scripted = torch.jit.script(berhu)
+    with pytest.raises(ValueError, match="both as a number and in scripted"):
+        CustomLoss(lambda r, c: scripted(r.clamp(0, c), c), c=0.7)

@@ -66,8 +66,14 @@ class Recorder(probes.DispatchMode):
         self.graph, self.shape, self.dtype = graph, inputs[0].shape, inputs[0].dtype
         # The tensors are kept, so that no address is used twice.
         self._held = {_address(x): (node, x) for node, x in zip(graph.inputs, inputs, strict=True)}
+        self._forbidden: set[int] = set()
+
+    def forbid(self, x: Tensor) -> None:
+        self._forbidden.add(_address(x))
 
     def _stored(self, x: Tensor) -> Node:
+        if _address(x) in self._forbidden:
+            raise Refusal("rho must not use a parameter both as a number and in scripted or compiled code")
         if _address(x) not in self._held:
             raise Refusal(
                 "rho must not close over a tensor, because a change to it would go unseen; make it a parameter of "

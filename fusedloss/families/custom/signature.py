@@ -29,6 +29,10 @@ def _after_residual(rho: Callable[..., Tensor], given: Mapping[str, object]) -> 
     return [x for x in arguments[1:] if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
 
 
+def _can_vary(value: object) -> bool:
+    return checks.is_real(value) or isinstance(value, Tensor)
+
+
 def parameters(rho: Callable[..., Tensor], given: Mapping[str, object]) -> tuple[dict[str, object], Rho]:
     """The parameters' values by name, and ρ as a function that takes the residual and then these by position.
 
@@ -45,10 +49,15 @@ def parameters(rho: Callable[..., Tensor], given: Mapping[str, object]) -> tuple
     values: dict[str, object] = {}
     for x in arguments:
         if x.name in given:
+            if not _can_vary(given[x.name]):
+                raise TypeError(
+                    f"{x.name} must be a real number or a tensor, got {type(given[x.name]).__name__}; "
+                    "fix any other argument of rho with functools.partial"
+                )
             values[x.name] = given[x.name]
         elif x.default is x.empty:
             raise TypeError(f"{name(rho)} needs a value for {x.name}; pass {x.name}=... to CustomLoss")
-        elif x.name not in bound and (checks.is_real(x.default) or isinstance(x.default, Tensor)):
+        elif x.name not in bound and _can_vary(x.default):
             values[x.name] = x.default
     if len(values) > MOST_PARAMETERS:
         raise ValueError(

@@ -23,6 +23,9 @@ class Tracer(Protocol):
     def is_parameter(self, x: Tensor) -> bool:
         """Whether it depends on the parameters and not on the residual."""
 
+    def forbid(self, x: Tensor) -> None:
+        """Refuse any operator that is given this tensor."""
+
 
 class Refusal(ValueError):
     """A function that cannot be a ρ."""
@@ -145,10 +148,15 @@ class StandIns(Respelling):
     def stand_in(self, x: Tensor) -> Tensor:
         stand_in = x.new_full((), math.nan)
         self._real[id(stand_in)] = x, stand_in
+        # Compiled code does not come through this mode, and so would compute with the stand-in itself.
+        self.tracer.forbid(stand_in)
         return stand_in
 
     def real(self, x: object) -> object:
         return self._real[id(x)][0] if id(x) in self._real else x
+
+    def _is_nested_in(self, x: object) -> bool:
+        return isinstance(x, list | tuple) and any(id(entry) in self._real or self._is_nested_in(entry) for entry in x)
 
     def __torch_function__(
         self,
@@ -158,6 +166,8 @@ class StandIns(Respelling):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
+        if any(self._is_nested_in(x) for x in (*args, *kwargs.values())):
+            raise Refusal("rho must not put a parameter in a list, as torch.tensor([c]) does; use it as it is")
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         swaps = any(id(x) in self._real for x in tensors)
         if swaps and not torch.is_grad_enabled():

@@ -15,8 +15,14 @@ from torch import Tensor
 from ...core.arithmetic import as_tensor
 from ...core.types import Operand
 
-# The other functions have a twin of their own name in torch, or none.
+# A shared name is not enough: `remainder` and `isclose` mean something else in torch.
+_SAME_IN_TORCH = (
+    *("sqrt", "pow", "hypot", "exp", "exp2", "expm1", "log1p", "erf", "erfc", "lgamma"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("floor", "ceil", "trunc", "fmod", "copysign", "isfinite", "isinf", "isnan"),
+)
 _TWINS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in _SAME_IN_TORCH},
     "fabs": torch.abs,
     "log": lambda x, base=None: x.log() if base is None else x.log() / base.log(),
     "log2": lambda x: x.log() / math.log(2),
@@ -27,7 +33,7 @@ _TWINS: dict[str, Callable[..., Tensor]] = {
 def _for_tensors(function: BuiltinFunctionType) -> Callable[..., object]:
     def either(*args: Operand, **kwargs: object) -> object:
         like = next((x for x in args if isinstance(x, Tensor)), None)
-        twin = _TWINS.get(function.__name__) or getattr(torch, function.__name__, None)
+        twin = _TWINS.get(function.__name__)
         return function(*args, **kwargs) if like is None or twin is None else twin(*(as_tensor(like, x) for x in args))
 
     return either
