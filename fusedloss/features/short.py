@@ -5,7 +5,6 @@ Each returns None unless its result is exactly right, and the plan then takes th
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +13,10 @@ from ..families import IDENTITY
 from ..problem.describe import Problem
 from ..problem.jobs import Operands
 from ..reference.tails import in_rows
-from ..selection import Window
-from ..selection.blocks import items_of_ranks
+from ..selection import Tail, Window
 from ..selection.window import kept_ranks, read_on_host
 
-_MOST_ELEMENTS = 2**15
+_MOST_ELEMENTS = 2**16
 _NO_REDUCTION = 0
 
 
@@ -53,31 +51,39 @@ def kept(problem: Problem, operands: Operands, window: Window) -> Tensor | None:
     items = in_rows(problem, items)
     n = items.shape[-1]
     dropped, last, k, mean = kept_ranks(n, read_on_host(window))
-    rows = items.numpy(force=True).reshape(-1, n) if problem.row_axes else items.numpy(force=True)
-    if k != last - dropped or not rows.max() < math.inf:
+    if k != last - dropped or not items.detach().max().item() < math.inf:
         return None
-    low, *high = items_of_ranks(rows.copy(), [int(last), int(dropped) + 1] if dropped else [int(last)])
-    chosen = rows >= low[..., None]
-    places = (chosen & (rows <= high[0][..., None]) if high else chosen).ravel().nonzero()[0]
-    if len(places) * n != k * rows.size:
-        return None
-    if problem.row_axes:
-        terms = items.take(torch.from_numpy(places.reshape(*items.shape[:-1], -1)))
-    else:
-        terms = items.index_select(0, torch.from_numpy(places))
-    value = terms.mean(-1) if mean else terms.sum(-1)
+    # The few items at the ends are picked out: those that a tail keeps, or those that any other window drops.
+    terms, is_tail = items, isinstance(window, Tail)
+    for size, largest in [(k, True)] if is_tail else [(dropped, True), (n - last, False)]:
+        if size:
+            picked, places = (items if is_tail else items.detach()).topk(int(size), largest=largest, sorted=False)
+            if _splits_a_tie(items.detach(), picked.detach(), largest):
+                return None
+            terms = picked if is_tail else terms.scatter(-1, places, 0)
+    value = terms.sum(-1) / k if mean else terms.sum(-1)
     return value if math.isfinite((value.detach().sum() if value.dim() else value).item()) else None
+
+
+def _splits_a_tie(rows: Tensor, picked: Tensor, largest: bool) -> bool:
+    """Whether an item that was not picked equals one that was."""
+    compare, edge = (torch.ge, picked.amin(-1, keepdim=True)) if largest else (torch.le, picked.amax(-1, keepdim=True))
+    return compare(rows, edge, out=torch.empty_like(rows)).sum().item() != picked.numel()
 
 
 def median(problem: Problem, operands: Operands) -> Tensor | None:
     """Each row's median |r|, if none is 0 and nothing is infinite."""
     if not _is_simple(problem, operands) or operands.y_pred is None or operands.target is None:
         return None
-    sizes = in_rows(problem, (operands.target - operands.y_pred).abs_()).numpy()
-    n = sizes.shape[-1]
-    rows = sizes.reshape(-1, n) if problem.row_axes else sizes
-    if not rows.max() < 2.0**126:
+    sizes = in_rows(problem, (operands.target - operands.y_pred).abs_())
+    if not sizes.max().item() < 2.0**126:
         return None
-    low, high = items_of_ranks(rows, [n // 2 + 1, (n + 1) // 2])
-    middle = np.asarray((low + high) / 2)
-    return torch.from_numpy(middle.reshape(sizes.shape[:-1])) if np.count_nonzero(middle) == middle.size else None
+    # Of two middle items, torch's median is the smaller.
+    middle = _lower_median(sizes)
+    if sizes.shape[-1] % 2 == 0:
+        middle = (middle - _lower_median(sizes.neg_())) / 2
+    return middle if middle.all() else None
+
+
+def _lower_median(rows: Tensor) -> Tensor:
+    return rows.median() if rows.dim() == 1 else rows.median(-1).values

@@ -1,128 +1,87 @@
-"""The CPU selection's work on one cache-sized block of rows.
+"""The CPU selection's passes over a matrix of rows, a cache-sized block at a time.
 
-It is done in NumPy, whose vectorised `partition` is about ten times as fast as `torch.kthvalue` and `torch.topk`, which
-carry an index with every item.
+A value for each row is a column. Comparisons write marks of 0 and 1 as floats, because torch vectorises one only if its
+result has the operands' dtype.
 """
 
-from typing import NamedTuple, TypeAlias
+import math
+from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .cut import SHRINK
+from .cut import SHRINK, sum_without_overflow, value_dtype
+from .radix import Places
 
-Array: TypeAlias = NDArray[np.float64]
-Ranks: TypeAlias = int | NDArray[np.int64]
-
-# Items in one block. With fewer, threads spend much of their time handing over Python's lock.
+# About so many items make a block. A float32 sum of its marks is exact.
 BLOCK = 2**19
-# NumPy vectorises along the axis that is contiguous. Rows up to this length fill its vectors better side by side.
-_SHORT_ROW = 64
 
 
-class Tally(NamedTuple):
-    """How each row falls around two values. The tallies of a row's pieces add up."""
-
-    above_low: Array
-    at_low: Array
-    above_high: Array
-    at_high: Array
-    sum_between: Array
-    # The same sum of the items times SHRINK, which cannot overflow.
-    shrunk_sum_between: Array
-    # 0 unless an item is NaN.
-    nans: Array
+def item_of(rows: Tensor, rank: int) -> Tensor:
+    """Each row's item of one rank, by `topk` from the nearer end. That copies a whole row, with indices."""
+    from_below = rows.shape[-1] + 1 - rank
+    if rank <= from_below:
+        return rows.topk(rank, sorted=False).values.amin(-1, keepdim=True)
+    return rows.topk(from_below, largest=False, sorted=False).values.amax(-1, keepdim=True)
 
 
-def as_array(items: Tensor) -> Array:
-    """A view of the items, to be read through `widened`. NumPy has no bfloat16, so it gets their bits."""
-    return (items.view(torch.uint16) if items.dtype == torch.bfloat16 else items).numpy()
+def count(rows: Tensor, compare: Callable[..., Tensor], pivot: Tensor) -> Tensor:
+    """How many items of each row compare so with its pivot, in float64."""
+    return _total(rows, [compare(block, at, out=marks).sum(1) for block, marks, at in _blocks(rows, pivot)])
 
 
-def widened(block: Array) -> Array:
-    """Part of `as_array` in float32, or float64 if it has that."""
-    if block.itemsize > 2:
-        return block
-    return np.left_shift(block, 16, dtype=np.uint32).view("f") if block.dtype.kind == "u" else block.astype("f")
+def places_of(rows: Tensor, item: Tensor) -> Places:
+    """Count around a given item of each row."""
+    return Places(item.double(), count(rows, torch.gt, item), count(rows, torch.eq, item))
 
 
-def items_of_ranks(rows: Array, ranks: list[Ranks]) -> list[Array]:
-    """Each row's items of some ranks, of which the largest comes first. A rank is one for all rows, or one for each.
+def sums_between(rows: Tensor, low: Tensor, high: Tensor, has_low: bool, has_high: bool) -> tuple[Tensor, Tensor]:
+    """`sum_without_overflow` of the items strictly between two bounds, of which either may be ignored."""
 
-    This reorders the rows, so that each of those items lies where a sort would put it.
-    """
-    if isinstance(ranks[0], np.ndarray) or (rows.ndim > 1 and rows.shape[-1] <= _SHORT_ROW):
-        rows.sort()
-        return [rows[np.arange(len(rows)), -rank] for rank in ranks]
-    found: dict[int, Array] = {}
-    # One rank at a time, because a partition at several is not vectorised.
-    for rank in dict.fromkeys(map(int, ranks)):
-        rows.partition(-rank)
-        found[rank], rows = rows[..., -rank].copy(), rows[..., rows.shape[-1] - rank + 1 :]
-    return [found[int(rank)] for rank in ranks]
+    def terms() -> Iterator[Tensor]:
+        """An item that is left out becomes 0, or NaN if it is infinite."""
+        for block, marks, bottom, top in _blocks(rows, low.to(value_dtype(rows)), high.to(value_dtype(rows))):
+            kept = torch.gt(block, bottom, out=marks).mul_(block) if has_low else block
+            if has_high:
+                kept = torch.lt(block, top, out=torch.empty_like(marks) if has_low else marks).mul_(kept)
+            yield kept
 
-
-def side_by_side(rows: Array) -> Array:
-    """The rows in the layout that suits a tally."""
-    return np.asfortranarray(rows) if rows.shape[-1] <= _SHORT_ROW else rows
+    total = _total(rows, [block.nansum(1) for block in terms()])
+    if math.isfinite(total.sum()):
+        return total, total * SHRINK
+    sums = [sum_without_overflow(block.nan_to_num(0, math.inf, -math.inf)) for block in terms()]
+    return _total(rows, [plain for plain, _ in sums]), _total(rows, [shrunk for _, shrunk in sums])
 
 
-def tally_by_place(rows: Array, low_rank: int | None, high_rank: int | None) -> Tally | None:
-    """The tally of rows that `items_of_ranks` has reordered, unless an item ties with an end or is NaN.
-
-    It takes few operations, so that threads seldom wait for Python's lock. A rank of None stands for an infinite end.
-    """
-    length, none = rows.shape[-1], np.zeros(rows.shape[:-1])
-    first, last = -1 if low_rank is None else length - low_rank, length - (high_rank or 0)
-    between = rows[..., first + 1 : last]
-    low, high = -np.inf if low_rank is None else rows[..., first], np.inf if high_rank is None else rows[..., last]
-    is_clear = between.min(-1, initial=np.inf) > low
-    if low_rank is not None:
-        is_clear &= rows[..., :first].max(-1, initial=-np.inf) < low
-    if high_rank is not None:
-        is_clear &= (between.max(-1, initial=-np.inf) < high) & (rows[..., last + 1 :].min(-1, initial=np.inf) > high)
-    if not np.all(is_clear & ((low < high) | (first == last))):
-        return None
-    counts = length - 1 - first, low_rank is not None, (high_rank or 1) - 1, high_rank is not None
-    return Tally._make([*(none + count for count in counts), *_sums(between), none])
+def items_within(rows: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The items above ``low`` and up to ``high``, one row's after another's. It is quick if they are few."""
+    found = []
+    for block, marks, bottom, top in _blocks(rows, low, high):
+        flags = torch.gt(block, bottom, out=marks).char().bitwise_and_(torch.le(block, top, out=marks).char())
+        found.append(block.take(_nonzero(flags.view(-1))))
+    return torch.cat(found)
 
 
-def tally(rows: Array, low: Array, high: Array | None) -> Tally:
-    """Without ``high``, all that is above ``low`` is between."""
-    if rows.ndim > 1:
-        low, high = low[:, None], None if high is None else high[:, None]
-    least = rows.min(-1, keepdims=rows.ndim > 1)
-    none = above_high = at_high = np.zeros(rows.shape[:-1])
-    if high is not None and (least > low).all():
-        between, above_low, at_low = None, none + rows.shape[-1], none
-    else:
-        between = rows > low
-        above_low, at_low = _count(between), _count(rows == low)
-    if high is not None:
-        below, at_high = rows < high, _count(rows == high)
-        above_high = rows.shape[-1] - at_high - _count(below)
-        between = below if between is None else np.logical_and(between, below, out=below)
-    assert between is not None
-    sums = none, none
-    if np.count_nonzero(between):
-        # Multiplying the bits clears an infinity too, and is several times as fast as `where`.
-        sums = _sums((rows.view(f"i{rows.itemsize}") * between).view(rows.dtype))
-    return Tally(above_low, at_low, above_high, at_high, *sums, np.isnan(least).reshape(none.shape))
+def _nonzero(flags: Tensor) -> Tensor:
+    """The positions of sparse one-byte flags. Skipping the empty runs of eight first is several times as fast."""
+    if len(flags) % 8:
+        flags = torch.nn.functional.pad(flags, (0, -len(flags) % 8))
+    runs = flags.view(torch.int64).nonzero().view(-1)
+    run, within = flags.view(-1, 8).index_select(0, runs).nonzero().unbind(1)
+    return within.add(runs.index_select(0, run), alpha=8)
 
 
-def _count(flags: NDArray[np.bool_]) -> Array:
-    if flags.ndim == 1:
-        return np.array(np.count_nonzero(flags), np.float64)
-    return flags.view(np.uint8).sum(-1, np.min_scalar_type(flags.shape[-1])).astype(np.float64)
+def _blocks(rows: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Some rows or a piece of one, in the arithmetic dtype; room for its marks; and its part of each column."""
+    height, dtype, marks = max(round(BLOCK / rows.shape[1]), 1), value_dtype(rows), None
+    whole = rows, *columns
+    for some, *parts in zip(*[x.split(height) for x in whole], strict=True) if len(rows) > height else [whole]:
+        for block in some.split(BLOCK, 1) if rows.shape[1] > BLOCK else [some]:
+            if marks is None or marks.shape != block.shape:
+                marks = torch.empty_like(block, dtype=dtype)
+            yield block.to(dtype), marks, *parts
 
 
-def _sums(terms: Array) -> tuple[Array, Array]:
-    """The float64 sums of the terms, and of the terms times SHRINK."""
-    with np.errstate(all="ignore"):
-        total = terms.sum(-1).astype(np.float64)
-        if np.isfinite(total).all():
-            return total, total * SHRINK
-        terms = terms.astype(np.float64)
-        return terms.sum(-1), (terms * SHRINK).sum(-1)
+def _total(rows: Tensor, of_blocks: list[Tensor]) -> Tensor:
+    """Add up the blocks' results for each row, in float64."""
+    return torch.cat(of_blocks).view(len(rows), -1).sum(1, keepdim=True, dtype=torch.float64)

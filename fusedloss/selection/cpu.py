@@ -1,134 +1,99 @@
-"""The eager selection for CPU tensors: find the window's ends in each row, and then count and add up around them."""
+"""The eager selection for CPU tensors: find the window's ends in each row, and add up what lies between them."""
 
 import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import BLOCK, Array, Ranks, Tally, as_array, items_of_ranks, side_by_side, tally, tally_by_place, widened
-from .bracket import Map, guess_items
+from . import blocks, bracket
 from .cut import Boundary, conclude, value_dtype
-from .radix import count_first_digit, radix_select
+from .radix import Places
 from .reference import select_torch
 from .scalars import Scalar, where
-from .window import Kept, Window, kept_ranks, read_on_host
+from .window import Window, kept_ranks, read_on_host
 
-# Rows up to this length are copied and partitioned.
-DIRECT_MAX = 2**19
-# NumPy lets go of Python's lock only within each operation, so more threads would wait for each other.
-_MOST_THREADS = 8
-
-
-class _Ends(NamedTuple):
-    """The ranks of the smallest and the largest item kept. None for an end at which no row drops anything."""
-
-    low: Ranks | None
-    high: Ranks | None
-
-    def of(self, rows: int | slice) -> "_Ends":
-        """Those of some rows, or of one."""
-        if isinstance(rows, slice):
-            return _Ends(*[x[rows] if isinstance(x, np.ndarray) else x for x in self])
-        return _Ends(*[int(x[rows]) if isinstance(x, np.ndarray) else x for x in self])
-
-
-# The two ends of each row, and its tally around them.
-_Found = tuple[Array, ...]
+# Up to so many items in all, the many small operations of a bracket cost more than they save.
+DIRECT_MAX = 2**16
+# Rows up to this length are laid side by side, so that torch's vectors run across them.
+_SHORT_MAX = 32
+# In a shorter row, a bracket's few items would be too large a part.
+_BRACKET_MIN = 128
 
 
 def select_cpu(items: Tensor, count: Tensor | None, window: Window) -> tuple[Tensor, Tensor]:
     """Select from a CPU tensor, reading values on the host."""
     if not items.numel():
         return select_torch(items, count, window)
-    length, is_batch = items.shape[-1], items.dim() > 1
-    n = length if count is None else count if is_batch else count.item()
-    kept = kept_ranks(n, read_on_host(window))
-    ends = _ends(kept, n)
-    if not is_batch and length <= DIRECT_MAX:
-        found: list[Scalar] = list(map(float, _of_short_rows(as_array(items), ends)))
+    length, window = items.shape[-1], read_on_host(window)
+    if items.dim() == 1:
+        return _select(items[None], length if count is None else count.item(), window, as_floats=True)
+    # Taking only so many rows at once bounds the memory for their own numbers.
+    step = max(2**20 // max(length, 16), 2**12)
+    groups, shape = items.view(-1, length).split(step), items.shape[:-1]
+    counts = [length] * len(groups) if count is None else count.reshape(-1, 1).split(step)
+    values, cuts = zip(*[_select(rows, n, window) for rows, n in zip(groups, counts, strict=True)], strict=True)
+    # Autograd would not let a caller change a view in place.
+    return torch.cat(values).view(shape).clone(), torch.cat(cuts).view(*shape, -1)
+
+
+def _select(rows: Tensor, n: Scalar, window: Window, as_floats: bool = False) -> tuple[Tensor, Tensor]:
+    """Select from a matrix whose rows have ``n`` unmasked items. A lone row is quicker to conclude in floats."""
+    length, kept = rows.shape[1], kept_ranks(n, window)
+    if length <= _SHORT_MAX and rows.numel() > DIRECT_MAX:
+        # Torch would transpose a plain matrix on one thread.
+        rows = rows[None].mT.contiguous().mT[0]
+    least = rows.amin(1, keepdim=True).to(value_dtype(rows))
+    zero = torch.zeros_like(least, dtype=torch.float64)
+
+    # An end at which no row drops anything is infinite, and needs no search.
+    drops_low, drops_high = _any(kept.k + kept.dropped != n), _any(kept.dropped > 0)
+    has_low = drops_low or _any(least.isneginf())
+    ends = (kept.dropped + 1, drops_high), (where(kept.last > 0, kept.last, 1), drops_low)
+    ranks = [rank for rank, drops in ends if drops]
+    found = _find(rows, ranks, least) if ranks else []
+    high = found[0] if drops_high else Places(zero + math.inf, zero, zero)
+    if drops_low:
+        low = found[-1]
+    elif has_low:
+        low = blocks.places_of(rows, torch.full_like(least, -math.inf))
     else:
-        table = _of_rows(items.view(-1, length), ends)
-        found = list(torch.from_numpy(table).view(-1, *items.shape[:-1])) if is_batch else table[:, 0].tolist()
-    low, high, above_low, at_low, above_high, at_high, total, shrunk, nans = found
-    between = (above_low - above_high - at_high) * (low < high)
-    boundary = Boundary(where(nans > 0, math.nan, low), between, at_low, total, shrunk, high, above_high, at_high)
-    return conclude(items, boundary, kept, length - n)
+        low = Places(zero - math.inf, zero + length, zero)
+
+    between = (low.above - high.above - high.ties).clamp_(min=0)
+    sums = blocks.sums_between(rows, low.item, high.item, has_low, drops_high) if between.any() else (zero, zero)
+    columns = low.item.masked_fill(least.isnan(), math.nan), between, low.ties, *sums, *high
+    return conclude(rows, Boundary(*map(float, columns)) if as_floats else Boundary(*columns), kept, length - n)
 
 
-def _ends(kept: Kept, n: Scalar) -> _Ends:
-    drops_low, drops_high = kept.k + kept.dropped != n, kept.dropped > 0
-    if not isinstance(n, Tensor):
-        return _Ends(max(int(kept.last), 1) if drops_low else None, int(kept.dropped) + 1 if drops_high else None)
-    low, high = (
-        (torch.zeros_like(n) + x).long().clamp_(min=1).flatten().numpy() for x in (kept.last, kept.dropped + 1)
-    )
-    return _Ends(low if np.any(np.asarray(drops_low)) else None, high if np.any(np.asarray(drops_high)) else None)
+def _any(condition: bool | Tensor) -> bool:
+    return bool(condition.any()) if isinstance(condition, Tensor) else condition
 
 
-@contextmanager
-def _threads(elements: int) -> Iterator[Map]:
-    """A `map` on as many threads as torch uses, and as have four blocks to work on."""
-    threads = min(torch.get_num_threads(), _MOST_THREADS, elements // (4 * BLOCK))
-    if threads < 2:
-        yield map
+def _find(rows: Tensor, ranks: list[Scalar], least: Tensor) -> list[Places]:
+    """The items of one or two ascending ranks. A rank is one for all rows, or a column."""
+    if len(ranks) == 2 and not _any(ranks[0] != ranks[1]):
+        return _find(rows, ranks[:1], least) * 2
+    length, is_large = rows.shape[1], rows.numel() > DIRECT_MAX
+    columns = (torch.zeros_like(least, dtype=torch.float64) + rank for rank in ranks)
+    if is_large and length >= _BRACKET_MIN:
+        if _any(ranks[-1] > ranks[0] + 1):
+            return [bracket.find(rows, [rank], least)[0] for rank in columns]
+        return bracket.find(rows, list(columns), least)
+    is_short = is_large and length <= _SHORT_MAX
+    if is_short or isinstance(ranks[0], Tensor):
+        ascending = _sorted_side_by_side(rows) if is_short else rows.sort().values
+        items = [ascending.gather(1, (length - rank).long()) for rank in columns]
     else:
-        with ThreadPoolExecutor(threads) as pool:
-            yield pool.map
+        items = [blocks.item_of(rows, int(rank)) for rank in ranks]
+    return [blocks.places_of(rows, item.to(least.dtype)) for item in items]
 
 
-def _of_rows(items: Tensor, ends: _Ends) -> Array:
-    """A `_Found` as a float64 table, with a column for each row of a matrix."""
-    rows, step = as_array(items), BLOCK // items.shape[1]
-    table = np.empty((2 + len(Tally._fields), len(rows)))
-
-    def fill(start: int) -> None:
-        chosen = slice(start, start + step) if step > 1 else start
-        table[:, chosen] = _of_short_rows(rows[chosen], ends.of(chosen))
-
-    with _threads(rows.size) as each:
-        if items.shape[1] <= DIRECT_MAX:
-            list(each(fill, range(0, len(rows), max(step, 1))))
-        else:
-            for i, row in enumerate(items):
-                table[:, i] = _of_long_row(row, ends.of(i), each)
-    return table
-
-
-def _of_short_rows(rows: Array, ends: _Ends) -> _Found:
-    rows = rows.copy() if rows.itemsize > 2 else widened(rows)
-    ranks = [rank for rank in ends if rank is not None]
-    found = items_of_ranks(rows, ranks) if ranks else []
-    low = np.full(rows.shape[:-1], -math.inf, rows.dtype) if ends.low is None else found[0]
-    high = None if ends.high is None else found[-1]
-    rows, counted = side_by_side(rows), None
-    if not isinstance(ends.low, np.ndarray) and not isinstance(ends.high, np.ndarray):
-        counted = tally_by_place(rows, ends.low, ends.high)
-    return low, np.full(rows.shape[:-1], math.inf) if high is None else high, *(counted or tally(rows, low, high))
-
-
-def _of_long_row(items: Tensor, ends: _Ends, each: Map) -> _Found:
-    row, ranks = as_array(items), [int(rank) for rank in ends if rank is not None]
-
-    def around(found: list[Array]) -> tuple[_Found, bool]:
-        """The result if those are the items of `ranks`, and whether they are."""
-        low = np.array(-math.inf, "f") if ends.low is None else found[0]
-        high = None if ends.high is None else found[-1]
-        pieces = each(lambda start: tally(widened(row[start : start + BLOCK]), low, high), range(0, len(row), BLOCK))
-        with np.errstate(all="ignore"):
-            total = Tally(*map(np.sum, zip(*pieces, strict=True)))
-        places = (ends.low, total.above_low, total.at_low), (ends.high, total.above_high, total.at_high)
-        is_right = bool(total.nans) or all(rank is None or above < rank <= above + at for rank, above, at in places)
-        return (low, np.array(math.inf) if high is None else high, *total), is_right
-
-    # The median's two items share a bracket.
-    groups = [ranks] if len(ranks) == 2 and ranks[0] - ranks[1] <= 1 else [[rank] for rank in ranks]
-    result, is_right = around([item for group in groups for item in guess_items(row, group, each)])
-    if is_right:
-        return result
-    exact = radix_select(items, items.new_tensor(ranks, dtype=torch.int64), count_first_digit(items)).item
-    return around(list(exact.to(value_dtype(items)).numpy()))[0]
+def _sorted_side_by_side(rows: Tensor) -> Tensor:
+    """An odd-even transposition sort, which puts neighbours in order in all the rows at once."""
+    rows = rows.clone()
+    for turn in range(rows.shape[1]):
+        left, right = rows[:, turn % 2 : -1 : 2], rows[:, turn % 2 + 1 :: 2]
+        smaller = left.minimum(right)
+        torch.maximum(left, right, out=right)
+        left.copy_(smaller)
+    return rows

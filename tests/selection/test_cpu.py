@@ -1,13 +1,13 @@
 """The CPU selection's ways through a batch, its fallback, its memory, and its independence of global state."""
 
-import tracemalloc
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
-from fusedloss.selection import Median, Trim, bracket, cpu, select_cpu
+from fusedloss.functional import cvar
+from fusedloss.selection import Median, Trim, blocks, bracket, cpu, select_cpu, select_torch
 
 from .data import (
     DTYPES,
@@ -23,28 +23,28 @@ from .data import (
     misleading_items,
 )
 
-LENGTH = cpu.DIRECT_MAX + 1
+LENGTH = blocks.BLOCK + 1
 MASKS = pytest.mark.parametrize("kept_fractions", [None, (0.7, 0, 1, 0.03, 0.5)], ids=["whole", "masked"])
 
 
 @pytest.fixture
 def fallback():
-    with mock.patch.object(cpu, "radix_select", wraps=cpu.radix_select) as spy:
+    with mock.patch.object(bracket, "radix_select", wraps=bracket.radix_select) as spy:
         yield spy
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(cpu, "DIRECT_MAX", 2**11)
-    monkeypatch.setattr(cpu, "BLOCK", 2**10)
-    monkeypatch.setattr(bracket, "BLOCK", 2**10)
+    monkeypatch.setattr(cpu, "DIRECT_MAX", 2**8)
+    monkeypatch.setattr(blocks, "BLOCK", 2**11)
 
 
 @pytest.mark.usefixtures("small_blocks")
 @MASKS
 @pytest.mark.parametrize(
     ("length", "dtype"),
-    [(1, torch.float32), (64, torch.float16), (65, torch.float64), (300, torch.float32), (2**11, torch.bfloat16)]
+    [(1, torch.float32), (17, torch.float32), (32, torch.float16), (33, torch.float64), (300, torch.float32)]
+    + [(2**11, torch.bfloat16)]
     + [(5000, dtype) for dtype in DTYPES],
     ids=str,
 )
@@ -54,51 +54,79 @@ def test_blocks_of_rows_single_rows_and_bracketed_rows(length, dtype, kept_fract
         check_rows(select_cpu(items, count, window), by_sort, window)
 
 
+@MASKS
+def test_a_batch_that_is_too_small_for_a_bracket(kept_fractions):
+    items, count, by_sort = batch_of(KINDS, 300, torch.float32, kept_fractions)
+    for window in WINDOWS:
+        check_rows(select_cpu(items, count, window), by_sort, window)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(2**16 + 1, 16), (2**12 + 1, 256)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_more_rows_than_are_taken_at_once(rows, length, masked):
+    items, count = make_items("random", rows * length).view(rows, 1, length), None
+    if masked:
+        count = (items < 1).sum(-1).double()
+        items = items.masked_fill(items >= 1, -torch.inf)
+    torch.testing.assert_close(select_cpu(items, count, Median()), select_torch(items, count, Median()))
+
+
 @pytest.mark.usefixtures("small_blocks")
 @MASKS
-@pytest.mark.parametrize("length", [500, 20_000])
-def test_threads_change_no_bit(length, kept_fractions):
-    items, count, _ = batch_of(KINDS, length, torch.float32, kept_fractions)
-    results = []
-    for threads in (1, 2):
-        with mock.patch.object(torch, "get_num_threads", return_value=threads):
-            results.append(select_cpu(items, count, Trim(0.1, 0.2)))
-    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+@pytest.mark.parametrize("length", [300, 5000])
+def test_rows_whose_bracket_stays_crowded_fall_back_alone(length, kept_fractions, monkeypatch):
+    monkeypatch.setattr(bracket, "STEPS", 2)
+    items, count, by_sort = batch_of(KINDS, length, torch.float32, kept_fractions)
+    for window in (WORST_5_PERCENT, Median(), Trim(0.1, 0.25)):
+        check_rows(select_cpu(items, count, window), by_sort, window)
+
+
+@pytest.mark.parametrize("length", [cpu.DIRECT_MAX + 2, LENGTH + 1])
+def test_a_median_between_two_runs_of_ties(length):
+    items = torch.tensor([1.0, 3.0]).repeat(length // 2)
+    Sorted(items).check(select_cpu(items, None, Median()), Median())
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("miss", MISSES)
-def test_a_missed_bracket_falls_back_to_a_radix_select(fallback, miss, dtype):
+def test_a_misleading_sample_changes_no_result(miss, dtype):
     items = misleading_items(miss, LENGTH, bracket.sample_positions(LENGTH), dtype)
     window = Median() if dtype == torch.float32 else WORST_HALF
     Sorted(items).check(select_cpu(items, None, window), window)
-    fallback.assert_called_once()
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_ordinary_data_does_not_miss(fallback, kind):
+def test_ordinary_data_does_not_fall_back(fallback, kind):
     items = make_items(kind, LENGTH)
     for window in (WORST_5_PERCENT, Median(), Trim(0.1, 0.25)):
         select_cpu(items, None, window)
     fallback.assert_not_called()
 
 
-@pytest.mark.parametrize("miss", [None, "bracket-overflows"])
-def test_extra_memory_is_a_sixteenth_of_the_items_and_a_constant(miss):
-    length = 2**23
-    items = misleading_items(miss, length, bracket.sample_positions(length)) if miss else make_items("random", length)
-    tracemalloc.start()
-    with mock.patch.object(torch, "get_num_threads", return_value=1):
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_extra_memory_is_a_sixteenth_of_the_items_and_a_constant(fallback, falls_back, monkeypatch):
+    if falls_back:
+        monkeypatch.setattr(bracket, "STEPS", 1)
+    items = make_items("random", 2**23)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as recorded:
         select_cpu(items, None, WORST_HALF)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert 2**20 < peak < items.nbytes / 16 + 6 * 2**20
+    events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0)
+    assert 2**20 < held.max() < items.nbytes / 16 + 6 * 2**20
+    assert fallback.called == falls_back
 
 
-def test_the_global_generators_and_default_device_are_left_out_of_it():
-    items = make_items("random", LENGTH + 1)
-    states = torch.get_rng_state(), np.random.get_state()
+def test_the_global_generator_and_default_device_are_left_out_of_it():
+    items = make_items("random", LENGTH + 2)
+    state = torch.get_rng_state()
     with torch.device("meta"):
         result = select_cpu(items, None, WORST_HALF)
     Sorted(items).check(result, WORST_HALF)
-    np.testing.assert_equal((torch.get_rng_state().numpy(), np.random.get_state()), (states[0].numpy(), states[1]))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("shape", [(12,), (1, 12), (3, 4)], ids=str)
+def test_the_value_may_be_changed_in_place(shape):
+    losses = torch.arange(12.0).view(shape).requires_grad_()
+    cvar(losses, mask=losses >= 0, k=1, dim=-1).mul_(2).sum().backward()
+    assert (losses.grad[..., -1] == 2).all() and not losses.grad[..., :-1].any()

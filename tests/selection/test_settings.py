@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fusedloss.functional import cvar
-from fusedloss.selection import across, bracket, cpu, select_across, select_cpu, select_cuda, select_torch
+from fusedloss.selection import across, blocks, bracket, cpu, select_across, select_cpu, select_cuda, select_torch
 
-from .data import DTYPES, TAILS, WORST_HALF, make_items, mask_items, misleading_items
+from .data import DTYPES, TAILS, WORST_HALF, make_items, mask_items
 
 LENGTH = 50_000
 
@@ -56,9 +56,13 @@ def test_every_selection(request, selection, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_cpu_fallback(dtype, monkeypatch):
+@pytest.mark.parametrize("steps", [1, bracket.STEPS], ids=["fallback", "bracket"])
+@pytest.mark.parametrize("shape", [(LENGTH,), (50, -1), (-1, 10)], ids=str)
+def test_the_cpu_on_many_items(dtype, steps, shape, monkeypatch):
     monkeypatch.setattr(cpu, "DIRECT_MAX", LENGTH - 1)
-    items = misleading_items("sample-too-low", LENGTH, bracket.sample_positions(LENGTH), dtype)
+    monkeypatch.setattr(blocks, "BLOCK", LENGTH // 2)
+    monkeypatch.setattr(bracket, "STEPS", steps)
+    items = make_items("random", LENGTH, dtype).view(shape)
     assert_unaffected(partial(select_cpu, items, None, WORST_HALF))
 
 
