@@ -19,7 +19,7 @@ from ..problem.inputs import Inputs
 _ORDINARY = (Tensor, torch.nn.Parameter, type(None), float, int)
 # Up to this size the inputs stay in the cache, so one pass saves less than the engine's Python costs.
 _MOST_BYTES_FOR_TORCH = 2**23
-_REDUCTION_CODES = {"mean": 1, "sum": 2}
+_SUM = 2  # torch's code for that reduction.
 
 
 def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -90,7 +90,10 @@ def loss(
             with watch.showing(watch.Call(family.name, tuple(input.shape), input.dtype, "cpu", "")):
                 return loss(family, input, target, reduction, weight, hint, *parameters)
         assert family.operator is not None
-        result = family.operator.rho(input, target, _REDUCTION_CODES[reduction], *parameters)
+        # torch's mean would divide the residuals before a loss scale reaches them, which can underflow. And its scalar
+        # keeps the memory of all the terms, whereas a quotient is a tensor of its own.
+        total = family.operator.rho(input, target, _SUM, *parameters)
+        result = total / (input.numel() if reduction == "mean" else 1)
         # Otherwise torch's sum may have overflowed where the mean does not.
         if math.isfinite(result.item()):
             return result

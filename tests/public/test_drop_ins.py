@@ -50,6 +50,14 @@ def test_small_cpu_calls_agree_with_the_engine(name, reduction, monkeypatch):
     torch.testing.assert_close(outcomes(), expected, equal_nan=True)
 
 
+def test_a_small_cpu_call_keeps_tiny_gradients_and_no_memory(monkeypatch):
+    monkeypatch.setattr(nn.adapter, "_MOST_BYTES_FOR_TORCH", 2**23)
+    y_pred = torch.full((2**20,), 1.3e-35, requires_grad=True)
+    value = nn.MSELoss()(y_pred, torch.zeros(2**20))
+    (value * 2**19).backward()
+    assert torch.equal(y_pred.grad, y_pred) and value.untyped_storage().nbytes() == 4
+
+
 def outcome(function, tensors, options):
     """The value, the gradients and the number of warnings."""
     leaves = {name: x.clone().requires_grad_(x.is_floating_point()) for name, x in tensors.items()}
