@@ -49,16 +49,16 @@ def kept(problem: Problem, operands: Operands, window: Window) -> Tensor | None:
     if items is None:
         return None
     items = in_rows(problem, items)
-    n = items.shape[-1]
+    rows, n = items.detach(), items.shape[-1]
     dropped, last, k, mean = kept_ranks(n, read_on_host(window))
-    if k != last - dropped or not items.detach().max().item() < math.inf:
+    if k != last - dropped or not rows.max().item() < math.inf:
         return None
     # The few items at the ends are picked out: those that a tail keeps, or those that any other window drops.
     terms, is_tail = items, isinstance(window, Tail)
     for size, largest in [(k, True)] if is_tail else [(dropped, True), (n - last, False)]:
         if size:
-            picked, places = (items if is_tail else items.detach()).topk(int(size), largest=largest, sorted=False)
-            if _splits_a_tie(items.detach(), picked.detach(), largest):
+            picked, places = (items if is_tail else rows).topk(int(size), largest=largest, sorted=False)
+            if _splits_a_tie(rows, picked.detach(), largest):
                 return None
             terms = picked if is_tail else terms.scatter(-1, places, 0)
     value = terms.sum(-1) / k if mean else terms.sum(-1)
