@@ -186,6 +186,13 @@ _QUADRATURE = [
 ]
 
 
+def _times_slope(step: Tensor, slope: Tensor) -> Tensor:
+    """Their product, in which an infinite slope is two huge factors: they overflow any upstream gradient but 0."""
+    huge = torch.finfo(slope.dtype).max
+    slope = torch.where((step == 0) & slope.isnan(), 0, slope)
+    return step * slope.clamp(-huge, huge) * torch.ones_like(slope).masked_fill(slope.isinf(), huge)
+
+
 def _expansion(rule: _Rule, kept: Tensor | None, spare: Tensor | None, variables: Sequence[Operand]) -> Tensor:
     """ρ plus terms of value 0 that carry its derivatives, for tracers that keep no custom backward.
 
@@ -202,7 +209,7 @@ def _expansion(rule: _Rule, kept: Tensor | None, spare: Tensor | None, variables
         regular = regular & part(1 + i, step).isfinite().detach()
     irregular = _parts(rule, both(kept, ~regular), None, spare, fixed)
     for i, step in steps.items():
-        change = irregular(1 + i, step)
+        change = _times_slope(step, irregular(1 + i, None)) if rule.in_tail else irregular(1 + i, step)
         # An infinite residual is its own step. That is of use where it leaves an infinite ρ unchanged.
         result = result + torch.where((change == 0) | (change == rho), change, 0)
     steps = {i: torch.where(regular, step, 0) for i, step in steps.items()}

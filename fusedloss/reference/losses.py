@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..core import probes
-from ..core.arithmetic import divide, widest
+from ..core.arithmetic import Arithmetic, divide, widest
 from ..core.types import Operand
 from ..core.vectors import polar
+from ..families import Family
+from ..families.family import Curve, Parameter
 from ..problem.describe import Problem, check_denominator
 from ..problem.inputs import Inputs, extent_of
 from . import analytic, vectors
@@ -43,6 +45,22 @@ def _sum(problem: Problem, terms: Tensor) -> Tensor:
         if not probes.surely(terms.shape[axis] == problem.shape[axis]):
             total = total * problem.shape[axis]
     return total
+
+
+def _product(weights: Tensor, terms: Tensor, ops: Arithmetic) -> Curve:
+    return lambda: weights * terms, lambda: terms, lambda: weights
+
+
+_PRODUCT = Family(_product, lambda kernels: None, (Parameter("terms", "a number", lambda _: (-math.inf, math.inf)),))
+
+
+def _weighted(problem: Problem, weights: Tensor | None, terms: Tensor) -> Tensor:
+    if weights is None:
+        return terms
+    if not problem.yields_items:
+        return weights * terms
+    # Where a dropped item has an infinite factor, autograd would give the other one a gradient of 0 · inf.
+    return analytic.rho(_PRODUCT, weights, [terms], in_tail=True)
 
 
 def exponent_above(size: Tensor) -> Tensor:
@@ -115,7 +133,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
         r = vectors.with_derivatives(difference, norm, direction, both(kept, live))
 
     terms = analytic.rho(problem.family, r, parameters, kept, live, spare, problem.yields_items)
-    weighted = terms if weights is None else weights * terms
+    weighted = _weighted(problem, weights, terms)
     if problem.axes is None:
         return weighted.to(problem.result_dtype)
     total = _sum(problem, weighted)
@@ -123,7 +141,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     if may_overflow:
         # A mean can be finite where its sum is not. Smaller terms serve only then, since tiny ones would lose bits.
         smaller, fits = terms / _HEADROOM, total.abs() < math.inf
-        total = torch.where(fits, total, _sum(problem, smaller if weights is None else weights * smaller))
+        total = torch.where(fits, total, _sum(problem, _weighted(problem, weights, smaller)))
     if denominator is not None:
         total = divide(total, denominator)
     elif problem.normalize == "numel":

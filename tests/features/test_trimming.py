@@ -182,6 +182,33 @@ def test_a_dropped_infinite_residual_gives_no_gradient(over, backend):
         assert value.isfinite() and gradient.isfinite().all() and gradient[0, 0] == 0 and gradient[1, 0] > 0
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("over", ["sample", "element", "within_sample"])
+@pytest.mark.parametrize(("residual", "weight"), [(INF, 1.0), (3.0, INF)])
+def test_neither_factor_of_a_dropped_infinite_item_gets_a_gradient(residual, weight, over, dtype, backend):
+    def gradients(residual, weight, create_graph):
+        y_pred = torch.tensor([[residual, 1.0], [1.5, 2.0]], dtype=dtype, requires_grad=True)
+        weights = torch.tensor([[weight, 1.0], [1.0, 1.0]], dtype=dtype, requires_grad=True)
+        value = TrimmedLoss(0.5, over=over, backend=backend)(y_pred, torch.zeros_like(y_pred), weights=weights)
+        return torch.autograd.grad(value, [y_pred, weights], create_graph=create_graph)
+
+    for create_graph in (False, True):
+        torch.testing.assert_close(gradients(residual, weight, create_graph), gradients(9.0, 1.0, create_graph))
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [(TrimmedLoss(0.4), [[0, 3, 6], [0, 0.5, 2]]), (CVaRLoss(0.4), [[INF, 0, 6], [INF, 0, 2]])],
+    ids=["dropped", "kept"],
+)
+def test_an_exported_loss_differentiates_an_infinite_item(loss, expected):
+    y_pred, weights = torch.tensor([INF, 1.0, 2.0], requires_grad=True), torch.full((3,), 3.0, requires_grad=True)
+    inputs = y_pred, torch.zeros(3), None, weights
+    value = torch.export.export(loss, inputs).module()(*inputs)
+    assert value == loss(*inputs)
+    assert [x.tolist() for x in torch.autograd.grad(value, [y_pred, weights])] == expected
+
+
 def test_a_call_replaces_the_fraction_and_the_bases_parameter():
     r = torch.tensor([1.0, 2.0, 3.0, 40.0])
     assert TrimmedLoss(0.0, "huber")(r, 0 * r, trim=torch.tensor(0.5), delta=9.0) == (0.5 + 2) / 2
