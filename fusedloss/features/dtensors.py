@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from .. import dispatch
@@ -78,7 +79,7 @@ def ranked(
     # No row is split, and no sample whose mean is an item.
     apart = whole.row_axes or tuple(axis for axis in range(len(whole.shape)) if axis not in (whole.axes or ()))
     across_mesh = not whole.row_axes and not request.joins_rows
-    if across_mesh and not probes.is_eager():
+    if across_mesh and not (probes.is_eager() or _is_compiled_across(whole, backend)):
         return _gathered(whole, inputs, request, backend, apart)
     shards = Shards(result, inputs, apart)
     groups = [shards.mesh.get_group(i) for i, axis in enumerate(shards.splits) if axis is not None and across_mesh]
@@ -90,8 +91,17 @@ def ranked(
     return shards.joined(tails.solve(family, shards.local(inputs), request, backend, groups, pool))
 
 
+def _is_compiled_across(whole: Problem, backend: str) -> bool:
+    """Whether `torch.compile` is to trace the selection across ranks.
+
+    The kernels' operator cannot exchange anything, and samples' means are so few that it is cheaper to gather them.
+    """
+    is_compiled = torch.compiler.is_compiling() and not (probes.is_recorded() or probes.is_transformed())
+    return is_compiled and backend != "triton" and whole.axes is None
+
+
 def _gathered(whole: Problem, inputs: Inputs, request: Request, backend: str, apart: tuple[int, ...]) -> Tensor:
-    """A single row under a tracer, which cannot follow the selection across ranks. Each rank selects from all of it."""
+    """A single row in a graph that does not select across ranks. Each rank selects from all of it."""
     if whole.axes is None or backend == "triton":
         return sharded.replicated(
             tails.solve(whole.family, inputs.map(sharded.whole), request, backend), inputs.tensors()

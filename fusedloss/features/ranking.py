@@ -24,6 +24,7 @@ def rank(
 ) -> Ranking:
     """Select from `items`. With `sorts`, a compiled graph uses the reference's sort and not the fastest selection."""
     if groups:
+        items = _copy(items) if torch.compiler.is_compiling() else items
         return items, *selection.select_across(items, count, window, *groups)
     if torch.compiler.is_compiling():
         # A program that is exported with a sort has only torch's operators, so it loads without this package.
@@ -34,6 +35,18 @@ def rank(
         values, places = items.sort()
         items = torch.zeros_like(items).scatter(-1, places, values)
     return items, *selection.select_torch(items, count, window)
+
+
+# A selection across ranks cannot hide in one operator, because the compiler must see its exchanges to keep them in the
+# same order on every rank. This one only makes sure that each of its passes, and backward, read the same stored items.
+@torch.library.custom_op("fusedloss::copy", mutates_args=())
+def _copy(items: Tensor) -> Tensor:
+    return items.clone(memory_format=torch.contiguous_format)
+
+
+@_copy.register_fake
+def _(items: Tensor) -> Tensor:
+    return items.new_empty(items.shape)
 
 
 def arguments_for(window: selection.Window) -> tuple[Tensor | None, Tensor | None, list[float], list[int]]:

@@ -42,7 +42,7 @@ def solve(
     """
     found = dispatch.route(family, inputs, *request.posed(backend))
     problem = found if isinstance(found, Problem) else found.problem
-    if isinstance(found, Problem) and problem.window == "median" and scale.is_compiled(inputs, backend):
+    if isinstance(found, Problem) and problem.window == "median" and not groups and scale.is_compiled(inputs, backend):
         value = scale.in_graph(inputs, request.within, backend)
     elif isinstance(found, Problem) and compiled.is_wanted(backend):
         fractions, integers = taken_apart(request.window)

@@ -76,8 +76,8 @@ def _pick_digit(histograms: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _blocks(items: Tensor) -> Iterator[Tensor]:
-    # A CPU wants its temporaries in cache; an accelerator wants few launches.
-    yield from items.split(2**16 if items.is_cpu else 2**23)
+    # A CPU wants its temporaries in cache; an accelerator wants few launches. A compiler fuses them away.
+    yield from [items] if torch.compiler.is_compiling() else items.split(2**16 if items.is_cpu else 2**23)
 
 
 def _count_digits(items: Tensor, prefixes: Tensor | None, shift: int, width: int) -> Tensor:

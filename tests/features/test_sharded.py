@@ -201,3 +201,28 @@ def check_rank(rank):
 
 def test_sharded_tensors_give_what_whole_ones_do(tmp_path):
     ranks.run(check_rank, 4, tmp_path)
+
+
+def check_compiled_selection(rank):
+    torch.manual_seed(0)
+    mesh, trim = init_device_mesh("cpu", (3,)), torch.tensor(0.0)
+
+    def step(x, mask):
+        return functional.trimmed_mean(x * x, trim, mask, lower=0.1)
+
+    compiled = torch.compile(step, fullgraph=True)
+    for fraction in (0.1, 0.29, 0.6):
+        trim.fill_(fraction)
+        # The last rank holds nothing.
+        tensors = [torch.randn(4, 25).mul(3).round(), torch.rand(4, 25) < 0.8]
+        placed = [distribute_tensor(x, mesh, [Shard(0)]) for x in tensors]
+        torch.testing.assert_close(outcome(compiled, placed), outcome(step, tensors))
+        torch.compiler.set_stance("fail_on_recompile")
+    with torch.profiler.profile() as profile:
+        compiled(placed[0].requires_grad_(), placed[1]).backward()
+    assert [event.name for event in profile.events() if "gloo" in event.name] == ["gloo:all_reduce"] * 6
+
+
+@pytest.mark.slow
+def test_inductor_selects_across_the_mesh_without_a_gather(tmp_path):
+    ranks.run(check_compiled_selection, 3, tmp_path)
