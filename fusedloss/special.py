@@ -18,8 +18,8 @@ from . import families, ufuncs
 from .core import checks
 from .families import Family
 from .features import calls
+from .problem import sharded
 from .problem.inputs import Inputs, beside
-from .reference import sharded
 
 __all__ = ["huber", "pseudo_huber"]
 

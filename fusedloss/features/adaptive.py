@@ -14,7 +14,7 @@ from ..core.hints import Hint
 from ..core.types import Value
 from ..families import BARRON, Parameter
 from ..fused import autograd, compiled, operators
-from ..reference import sharded
+from ..problem import sharded
 
 # The largest float32 that is at most 2 - 1e-6. At 2 itself ∂ρ/∂α is infinite.
 LEARNED_ALPHA_CAP = 2 - 9 * 2**-23

@@ -9,8 +9,8 @@ from ..core import checks
 from ..core.hints import Hint
 from ..core.types import Dim, Group
 from ..families import Family
+from ..problem import sharded
 from ..problem.inputs import Inputs
-from ..reference import sharded
 from . import distributed, dtensors, subclasses, tails
 from .request import Request, ready
 

@@ -12,8 +12,8 @@ from .. import dispatch
 from ..core import probes
 from ..core.hints import Hint
 from ..families import Family
+from ..problem import sharded
 from ..problem.inputs import Inputs
-from ..reference import sharded
 from . import dtensors, pooled, tails
 from .request import Request
 

@@ -11,12 +11,12 @@ from ..core import probes
 from ..core.hints import Hint
 from ..core.types import Dim, Group
 from ..families import Family
+from ..problem import sharded
 from ..problem.describe import Problem, describe
 from ..problem.inputs import Inputs
+from ..problem.sharded import Shards
 from ..reference import losses as reference
-from ..reference import sharded
 from ..reference import tails as reference_tails
-from ..reference.sharded import Shards
 from . import pooled, ranking, tails
 from .request import Request
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.types import Dim, Group, Operand
+from ..problem import sharded
 from ..problem.describe import Ranked, WindowKind
 from ..problem.inputs import beside
-from ..reference import sharded
 from ..selection import Median, Tail, Trim, Window
 from . import subclasses
 

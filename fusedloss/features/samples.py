@@ -10,9 +10,9 @@ from ..core import checks
 from ..core.hints import Hint
 from ..core.types import Dim, Group
 from ..families import Family
+from ..problem import sharded
 from ..problem.describe import Problem
 from ..problem.inputs import Inputs
-from ..reference import sharded
 from . import distributed, dtensors, subclasses
 
 

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from ..core import probes
 from ..problem.inputs import Inputs, Widened
-from ..reference.sharded import awaited, is_pending
+from ..problem.sharded import awaited, is_pending
 
 _Result = TypeVar("_Result")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core import checks
 from ..core.types import Value
 from ..features.adaptive import SCALE_FLOOR, Limits
-from ..reference import sharded
+from ..problem import sharded
 from .state import State
 
 NAMES = ("latent_alpha", "latent_scale")

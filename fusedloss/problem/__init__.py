@@ -1,1 +1,1 @@
-"""The descriptions of a call: its inputs, the problem that they pose, and the jobs that solve it."""
+"""The descriptions of a call: its inputs, the problem that they pose, its shards, and the jobs that solve it."""

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from ..core import probes
-from ..problem.describe import Problem
-from ..problem.inputs import Inputs, extent_of
+from .describe import Problem
+from .inputs import Inputs, extent_of
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DeviceMesh, DTensor, Placement
