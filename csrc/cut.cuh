@@ -52,7 +52,7 @@ __device__ void conclude(const Batch<F>& batch, Count row, const Kept& kept, con
   const double weight_high = kept_at_high / divisor;
   const double weight_low = (kept.k - kept_at_high - boundary.between) / divisor;
   const Sum at_ends = Sum::of_copies(low, weight_low) + Sum::of_copies(high, weight_high);
-  const bool low_decides = weight_low > 0 && fabs(low) == INFINITY;
+  const bool low_decides = batch.window.is_tail() && weight_low > 0 && fabs(low) == INFINITY;
   const double value = low_decides ? low : value_of<F>(boundary.sum_between, divisor, at_ends, mean);
   batch.values[row] = static_cast<typename F::Real>(value);
 

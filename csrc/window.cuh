@@ -61,6 +61,7 @@ class Window {
         exact_(given.exact),
         mean_(given.mean || given.kind != FUSEDLOSS_TAIL) {}
 
+  __device__ bool is_tail() const { return kind_ == FUSEDLOSS_TAIL; }
   __device__ bool takes_mean() const { return mean_; }
   __device__ Fractions fractions() const { return {upper_.get(), lower_.get()}; }
 

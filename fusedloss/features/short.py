@@ -13,7 +13,7 @@ from ..families import IDENTITY
 from ..problem.describe import Problem
 from ..problem.jobs import Operands
 from ..reference.tails import in_rows
-from ..selection import Tail, Window
+from ..selection import Window
 from ..selection.window import kept_ranks, read_on_host
 
 _MOST_ELEMENTS = 2**16
@@ -50,11 +50,11 @@ def kept(problem: Problem, operands: Operands, window: Window) -> Tensor | None:
         return None
     items = in_rows(problem, items)
     rows, n = items.detach(), items.shape[-1]
-    dropped, last, k, mean = kept_ranks(n, read_on_host(window))
+    dropped, last, k, mean, is_tail = kept_ranks(n, read_on_host(window))
     if k != last - dropped or not rows.max().item() < math.inf:
         return None
     # The few items at the ends are picked out: those that a tail keeps, or those that any other window drops.
-    terms, is_tail = items, isinstance(window, Tail)
+    terms = items
     for size, largest in [(k, True)] if is_tail else [(dropped, True), (n - last, False)]:
         if size:
             picked, places = (items if is_tail else rows).topk(int(size), largest=largest, sorted=False)

@@ -67,7 +67,9 @@ def conclude(items: Tensor, boundary: Boundary, kept: Kept, masked: Scalar) -> t
     if shrunk_sum_between is not None:
         shrunk = shrunk_sum_between / divisor + weight_low * (bottom * SHRINK) + weight_high * (top * SHRINK)
         value = where(is_finite(value), value, _grown(shrunk, kept.mean))
-    value = where(abs(bottom) == math.inf, bottom, value)
+    if kept.is_tail:
+        # An infinite threshold decides, even against items at the other infinity.
+        value = where(abs(bottom) == math.inf, bottom, value)
 
     share_between = where(k > 0, 1.0 / divisor, 0.0)
     share_at_low = where(at_low > 0, weight_low / where(at_low > 0, at_low, 1.0), share_between)

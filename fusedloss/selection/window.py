@@ -35,6 +35,7 @@ class Kept(NamedTuple):
     # Their total weight, which is short of their number if the last has a fractional share. NaN for a bad fraction.
     k: Scalar
     mean: bool
+    is_tail: bool = False
 
 
 def kept_ranks(n: Scalar, window: Window) -> Kept:
@@ -46,10 +47,10 @@ def kept_ranks(n: Scalar, window: Window) -> Kept:
         return _trimmed(n, window)
     if window.alpha is None:
         k, last = tail_size(n, window)
-        return Kept(0, last, k, window.mean)
+        return Kept(0, last, k, window.mean, is_tail=True)
     valid = (window.alpha > 0) & (window.alpha <= 1)
     k, last = tail_size(n, Tail(where(valid, window.alpha, 1.0), None, window.exact, window.mean))
-    return Kept(0, last, where(valid, k, math.nan), window.mean)
+    return Kept(0, last, where(valid, k, math.nan), window.mean, is_tail=True)
 
 
 def _trimmed(n: Scalar, trim: Trim) -> Kept:

@@ -117,6 +117,8 @@ def test_float_error_moves_no_count(trim, backend):
         ([INF, 1, 3, 5], {"trim": 0.25}, 3, [0, 1 / 3, 1 / 3, 1 / 3]),
         ([INF, INF, 1, 3], {"trim": 0.25}, INF, [1 / 6, 1 / 6, 1 / 3, 1 / 3]),
         ([-INF, 1, 7, 9], {"trim": 0.4, "mask": [1, 1, 1, 0]}, -INF, [0.5, 0.5, 0, 0]),
+        ([INF, INF, 1, -INF], {"trim": 0.25}, math.nan, [1 / 6, 1 / 6, 1 / 3, 1 / 3]),
+        ([INF, 1, -INF, 2], {"trim": 0}, math.nan, [0.25] * 4),
         ([2, 2, 2, 2], {"trim": 0.25, "lower": 0.5}, 2, [0.25] * 4),
         ([math.nan, 1, 2, 3], {"trim": 0.5}, math.nan, [math.nan] * 4),
         ([math.nan, 1, 2], {"trim": 0.5, "mask": [0, 1, 1]}, 1, [0, 1, 0]),

@@ -175,6 +175,9 @@ class Sorted:
             assert math.isclose(found, expected, rel_tol=1e-15, abs_tol=slack), (window, item, cut)
 
     def _check_value(self, value, kept, k, divisor, window):
+        if not isinstance(window, Tail) and (kept[0], kept[-1]) == (math.inf, -math.inf):
+            assert value.isnan(), (window, value)
+            return
         expected, magnitude = kept[-1], 0.0
         if math.isfinite(kept[-1]):
             whole, part = kept[:-1], np.longdouble(k - (len(kept) - 1)) * kept[-1]
