@@ -180,7 +180,7 @@ def test_exported_gradients_are_the_analytic_ones(family):
     torch.testing.assert_close(outcome(exported, *inputs), outcome(loss, *inputs), rtol=1e-5, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["function", "adaptive", "CVaRLoss"])
+@pytest.mark.parametrize("name", ["function", pytest.param("adaptive", marks=pytest.mark.slow), "CVaRLoss"])
 def test_compiled_transforms(name):
     build, plain = PAIRS[name]
     y_pred, target = (torch.randn(4, 3, dtype=torch.float64) for _ in range(2))

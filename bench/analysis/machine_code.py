@@ -18,6 +18,7 @@ import fusedloss
 from fusedloss import dispatch
 from fusedloss.catalog import FAMILIES
 from fusedloss.families import GAUSSIAN_NLL
+from fusedloss.features import plain
 from fusedloss.kernels import geometry
 from fusedloss.kernels import launch as launcher
 from fusedloss.problem.inputs import Inputs
@@ -158,7 +159,7 @@ def gaussian_cost(dtype: torch.dtype) -> Cost:
 
     def loss(y_pred: Tensor, target: Tensor) -> Tensor:
         inputs = Inputs(y_pred, target, parameters=(torch.ones_like(target, requires_grad=True), 1e-6, 0.0))
-        return dispatch.loss(GAUSSIAN_NLL, inputs, "mean", None, "triton")
+        return plain.loss(GAUSSIAN_NLL, inputs, "mean", None, "triton")
 
     return cost(main_launch(loss, *torch.zeros(2, 2**16, dtype=dtype)))
 

@@ -4,14 +4,13 @@ from functools import partial
 
 from torch import Tensor
 
-from .. import dispatch
 from ..core import checks
 from ..core.hints import Hint
 from ..core.types import Dim, Group
 from ..families import Family
 from ..problem import sharded
 from ..problem.inputs import Inputs
-from . import distributed, dtensors, subclasses, tails
+from . import distributed, dtensors, plain, subclasses, tails
 from .request import Request, ready
 
 
@@ -25,7 +24,7 @@ def loss(
         if group is None and sharded.among(inputs.tensors()):
             return dtensors.loss(family, inputs, reduction, dim, backend, hint)
     if group is None:
-        return dispatch.loss(family, inputs, reduction, dim, backend, hint)
+        return plain.loss(family, inputs, reduction, dim, backend, hint)
     checks.options(reduction, dim, "weights", group, backend)
     return distributed.loss(family, inputs, reduction, group, backend, hint)
 
@@ -33,7 +32,7 @@ def loss(
 def psi(family: Family, inputs: Inputs, backend: str) -> Tensor:
     if subclasses.among(inputs):
         return subclasses.unwrapped(partial(psi, family, backend=backend), inputs)
-    return (dtensors if sharded.among(inputs.tensors()) else dispatch).psi(family, inputs, backend)
+    return (dtensors if sharded.among(inputs.tensors()) else plain).psi(family, inputs, backend)
 
 
 def ranked(family: Family, inputs: Inputs, request: Request, group: Group, backend: str) -> Tensor:

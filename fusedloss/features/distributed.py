@@ -14,7 +14,7 @@ from ..core.hints import Hint
 from ..families import Family
 from ..problem import sharded
 from ..problem.inputs import Inputs
-from . import dtensors, pooled, tails
+from . import dtensors, plain, pooled, tails
 from .request import Request
 
 
@@ -68,7 +68,7 @@ def loss(
     if sharded.among(inputs.tensors()):
         return dtensors.loss(family, inputs, reduction, None, backend, hint, pool, solve)
     problem = dispatch.check(family, inputs, reduction, None, backend)
-    solve = solve or partial(dispatch.loss, family, reduction=reduction, dim=None, backend=backend, hint=hint)
+    solve = solve or partial(plain.loss, family, reduction=reduction, dim=None, backend=backend, hint=hint)
     with dispatch.shown(dispatch.route(family, inputs, reduction, None, backend), inputs, backend):
         return pooled.loss(problem, inputs, None, backend, pool, solve).to(problem.dtype, copy=True)
 

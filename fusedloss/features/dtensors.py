@@ -17,7 +17,7 @@ from ..problem.inputs import Inputs
 from ..problem.sharded import Shards
 from ..reference import losses as reference
 from ..reference import tails as reference_tails
-from . import pooled, ranking, tails
+from . import plain, pooled, ranking, tails
 from .request import Request
 
 
@@ -40,7 +40,7 @@ def loss(
     local = shards.local(inputs)
     if whole.normalize == "numel" and further is None:
         local.normalize = whole.slice_size
-    solve = solve or partial(dispatch.loss, family, reduction=reduction, dim=dim, backend=backend, hint=hint)
+    solve = solve or partial(plain.loss, family, reduction=reduction, dim=dim, backend=backend, hint=hint)
     if not shards.splits_a_sum and further is None:
         return shards.joined(solve(local).to(whole.result_dtype))
 
@@ -56,7 +56,7 @@ def loss(
 def psi(family: Family, inputs: Inputs, backend: str) -> Tensor:
     whole = dispatch.check(family, inputs, "none", None, backend)
     shards = Shards(whole, inputs)
-    return shards.joined(dispatch.psi(family, shards.local(inputs), backend).to(whole.result_dtype))
+    return shards.joined(plain.psi(family, shards.local(inputs), backend).to(whole.result_dtype))
 
 
 def ranked(

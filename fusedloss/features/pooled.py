@@ -10,12 +10,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .. import dispatch
 from ..core.types import Dim
 from ..families import ONE
 from ..problem.describe import Problem
 from ..problem.inputs import Inputs, extent_of
 from ..reference import losses as reference
+from . import plain
 
 # Adds to a float64 tensor its counterparts from the other processes, and passes the gradient back.
 Pool = Callable[[Tensor], Tensor]
@@ -46,7 +46,7 @@ def with_denominator(problem: Problem, inputs: Inputs, dim: Dim, backend: str, p
         weights, exponent = _scaled_weights(problem, inputs.mask, inputs.weights)
         inputs, levels = replace(inputs, weights=weights), levels + exponent
     scales = levels.exp2()
-    counts = pool(dispatch.denominator(problem.family, inputs, dim, backend) * scales)
+    counts = pool(plain.denominator(problem.family, inputs, dim, backend) * scales)
     level = counts.isfinite().byte().argmax(0, keepdim=True)
     count = counts.gather(0, level)
     denominator = torch.where(count == 0, 0, count / scales.expand_as(counts).gather(0, level))
@@ -60,11 +60,11 @@ def portion(problem: Problem, inputs: Inputs, dim: Dim, backend: str) -> Tensor:
     # An element of weight 0 whose ρ is not finite gives its weight no gradient, through the denominator either.
     with torch.no_grad():
         each = replace(bare, mask=None, weights=None, normalize="weights", is_pooled=False)
-        rho = dispatch.loss(problem.family, each, "none", None, backend)
+        rho = plain.loss(problem.family, each, "none", None, backend)
     mask = (inputs.weights.reshape(extent_of(inputs.weights, rho.dim())) != 0) | rho.isfinite()
     if inputs.mask is not None:
         mask = mask & inputs.mask.reshape(extent_of(inputs.mask, rho.dim())).bool()
-    return dispatch.loss(ONE, replace(bare, mask=mask, parameters=()), "mean", dim, backend)
+    return plain.loss(ONE, replace(bare, mask=mask, parameters=()), "mean", dim, backend)
 
 
 def mean_of(share: Tensor, part: Tensor | None, pool: Pool) -> Tensor:

@@ -13,7 +13,7 @@ from ..families import Family
 from ..problem import sharded
 from ..problem.describe import Problem
 from ..problem.inputs import Inputs
-from . import distributed, dtensors, subclasses
+from . import distributed, dtensors, plain, subclasses
 
 
 def _across_shards(whole: Problem, inputs: Inputs, local: Inputs, means: Tensor, backend: str) -> Tensor:
@@ -22,7 +22,7 @@ def _across_shards(whole: Problem, inputs: Inputs, local: Inputs, means: Tensor,
     shards = sharded.Shards(whole._replace(axes=within), inputs)
     if shards.splits_a_sum:
         unweighted = replace(local, weights=None, normalize="valid", is_pooled=False)
-        counts = dispatch.denominator(whole.family, unweighted, within, backend).flatten()
+        counts = plain.denominator(whole.family, unweighted, within, backend).flatten()
         means = shards.pool(means * (counts / shards.pool(counts).clamp(min=1))).to(whole.dtype)
     return shards.joined(means)
 
@@ -40,12 +40,12 @@ def loss(
         raise ValueError("return_samples needs a first axis to hold the samples, but the loss's shape has no axes")
     is_sharded = sharded.among(inputs.tensors())
     if group is None and not is_sharded:
-        return dispatch.loss_and_samples(family, inputs, reduction, backend, hint)
+        return plain.loss_and_samples(family, inputs, reduction, backend, hint)
 
     solved: list[tuple[Inputs, Tensor]] = []
 
     def solve(local: Inputs) -> Tensor:
-        share, means = dispatch.loss_and_samples(family, local, reduction, backend, hint)
+        share, means = plain.loss_and_samples(family, local, reduction, backend, hint)
         solved.append((local, means))
         return share
 

@@ -33,7 +33,7 @@ class Inputs:
     is_pooled: bool = False
     # The last axis of y_pred and target is no axis of the loss. It holds vectors, and the residual is a norm along it.
     holds_vectors: bool = False
-    # This is set by `dispatch.loss_and_samples`, whose calls have routes of their own.
+    # This is set by `plain.loss_and_samples`, whose calls have routes of their own.
     wants_samples: bool = False
 
     def __post_init__(self) -> None:

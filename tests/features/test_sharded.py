@@ -199,6 +199,7 @@ def check_rank(rank):
     check_known_values(*meshes)
 
 
+@pytest.mark.slow
 def test_sharded_tensors_give_what_whole_ones_do(tmp_path):
     ranks.run(check_rank, 4, tmp_path)
 

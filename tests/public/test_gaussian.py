@@ -11,6 +11,7 @@ import torch
 import fusedloss
 from bench.analysis import traffic
 from fusedloss import dispatch, families, nn
+from fusedloss.features import plain
 from fusedloss.problem.inputs import Inputs
 from fusedloss.testing import assert_matches_reference
 
@@ -29,7 +30,7 @@ def on(backend, reduction="mean", eps=1e-6):
 
     def loss(y_pred, target, var):
         inputs = Inputs(y_pred, target, parameters=(var, eps, 0.0))
-        return dispatch.loss(families.GAUSSIAN_NLL, inputs, reduction, None, backend)
+        return plain.loss(families.GAUSSIAN_NLL, inputs, reduction, None, backend)
 
     return loss
 

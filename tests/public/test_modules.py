@@ -27,8 +27,8 @@ MODULES = {
 
 def test_every_family_has_test_values_and_public_names():
     assert set(TEXTBOOK) == set(FAMILIES)
-    ranked = {"cvar", "trimmed_mean", "robust_scale"}
-    assert {f"{name}_loss" for name in FAMILIES} | ranked == set(fusedloss.functional.__all__)
+    others = {"cvar", "trimmed_mean", "robust_scale", "linear_loss"}
+    assert {f"{name}_loss" for name in FAMILIES} | others == set(fusedloss.functional.__all__)
     assert all(getattr(fusedloss, name) is getattr(fusedloss.losses, name) for name in fusedloss.losses.__all__)
 
 
