@@ -129,6 +129,16 @@ def test_equal_terms_have_that_mean_whatever_their_count(width, options, backend
     assert loss("l1", torch.zeros(2, 41), torch.ones(2, 41), dim=1, backend=backend).tolist() == [1, 1]
 
 
+def test_a_sample_without_loss_breaks_no_tie_among_the_others(backend):
+    # All the other samples have the same mean, which their terms' shares would add up to in different ways.
+    target = torch.randint(50, (20, 5), dtype=torch.float64)
+    target[:, -1] = 301 - target[:, :-1].sum(1)
+    target[0] = 0
+    weights = torch.ones_like(target, requires_grad=True)
+    fusedloss.CVaRLoss(0.05, "mae", backend=backend)(0 * target, target, weights=weights).backward()
+    torch.testing.assert_close(weights.grad, target / 5 / 19)
+
+
 def test_samples_with_equal_means_tie_whatever_their_lengths(backend):
     y_pred, mask = torch.zeros(2, 64, requires_grad=True), torch.arange(64) < torch.tensor([[40], [41]])
     fusedloss.CVaRLoss(0.5, "mae", backend=backend)(y_pred, torch.ones(2, 64), mask).backward()

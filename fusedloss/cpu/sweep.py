@@ -100,10 +100,7 @@ class Sweep:
         if "loss" in sums:
             denominator = sums.get("count", block.denominator)
             if self.checks_range and self._left_range(sums["loss"], denominator):
-                del sums["loss"]
-                job = replace(self.job, outputs=self.job.outputs[:1])
-                again = replace(operands, denominator=1.0 if denominator is None else denominator)
-                results |= Sweep(job, again, careful=True).run(again)[0]
+                results["loss"] = self._careful_loss(operands, sums.pop("loss"), denominator)
             elif denominator is not None:
                 sums["loss"] = self._mean(sums["loss"], denominator)
         if "samples" in sums:
@@ -207,6 +204,19 @@ class Sweep:
         if not math.isfinite(sums.sum().item()):
             return True
         return self.least_sum > 0 and bool(((sums.abs() < self.least_sum) & (denominator != 0)).any())
+
+    def _careful_loss(self, operands: Operands, sums: Operand, denominator: Operand | None) -> Tensor:
+        """The loss, from a careful sweep wherever its `sums` have left the range."""
+        job = replace(self.job, outputs=self.job.outputs[:1])
+        again = replace(operands, denominator=1.0 if denominator is None else denominator)
+        loss = Sweep(job, again, careful=True).run(again)[0]["loss"]
+        if isinstance(sums, Tensor) and denominator is not None:
+            # The other slices keep their rounding, so that samples with equal means still tie.
+            in_range = (
+                ((sums.abs() >= self.least_sum) & sums.isfinite()).expand(job.outputs[0].extent).reshape(loss.shape)
+            )
+            torch.where(in_range, self._stored(job.outputs[0], self._mean(sums, denominator)), loss, out=loss)
+        return loss
 
     def _mean(self, sums: Operand, denominator: Operand) -> Operand:
         if self.terms.careful:
