@@ -11,6 +11,7 @@ import pytest
 from fusedloss.kernels.device import INTERPRETED
 
 from fusedloss.catalog import FAMILIES
+from fusedloss.features import direct
 
 from . import interpreter
 
@@ -66,8 +67,9 @@ def backend(request):
 
 
 @pytest.fixture(params=["auto", "triton"])
-def engine(request):
-    """The backends that fuse: the CPU engine and the kernels."""
+def engine(request, monkeypatch):
+    """The backends that fuse: the CPU engine, even for calls that torch's operator would take, and the kernels."""
+    monkeypatch.setattr(direct, "MOST_BYTES", -1)
     return request.param
 
 

@@ -8,6 +8,7 @@ from triton.runtime import interpreter
 
 from fusedloss import dispatch
 from fusedloss.cpu import blocks
+from fusedloss.features import direct
 from fusedloss.kernels import geometry, tuning
 
 
@@ -20,6 +21,7 @@ def small_tiles():
         tuning.trying({}),
         mock.patch.object(geometry, "LONE_STEPS", 2),
         mock.patch.object(blocks, "BLOCK_BYTES", 96),
+        mock.patch.object(direct, "MOST_BYTES", -1),
     ):
         dispatch.forget()
         try:

@@ -80,7 +80,11 @@ def unlisted(name: str) -> Iterator[None]:
         _is_inside_a_call.reset(token)
 
 
-def showing(call: Call) -> AbstractContextManager[None]:
+def note(call: Call) -> None:
     for calls in list(_blocks.values()):
         calls.append(call)
+
+
+def showing(call: Call) -> AbstractContextManager[None]:
+    note(call)
     return unlisted(call.loss)

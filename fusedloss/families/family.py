@@ -72,7 +72,7 @@ class Operator(NamedTuple):
     # (upstream, y_pred, target, reduction, *parameters, grad_input=)
     backward: Callable[..., Tensor]
 
-    def accepts(self, parameters: Sequence[Operand]) -> bool:
+    def accepts(self, parameters: Sequence[object]) -> bool:
         return all(type(x) is float and _LEAST <= x <= _MOST for x in parameters)
 
 

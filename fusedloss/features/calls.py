@@ -10,7 +10,7 @@ from ..core.types import Dim, Group
 from ..families import Family
 from ..problem import sharded
 from ..problem.inputs import Inputs
-from . import distributed, dtensors, plain, subclasses, tails
+from . import direct, distributed, dtensors, plain, subclasses, tails
 from .request import Request, ready
 
 
@@ -24,6 +24,11 @@ def loss(
         if group is None and sharded.among(inputs.tensors()):
             return dtensors.loss(family, inputs, reduction, dim, backend, hint)
     if group is None:
+        is_bare = inputs.mask is None and inputs.weights is None and dim is None and not inputs.holds_vectors
+        if is_bare and backend == "auto" and type(inputs.normalize) is str and inputs.normalize == "weights":
+            result = direct.loss(family, inputs.y_pred, inputs.target, reduction, inputs.parameters)
+            if result is not None:
+                return result
         return plain.loss(family, inputs, reduction, dim, backend, hint)
     checks.options(reduction, dim, "weights", group, backend)
     return distributed.loss(family, inputs, reduction, group, backend, hint)

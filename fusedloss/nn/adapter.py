@@ -8,18 +8,15 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from .. import families
-from ..core import checks, probes, watch
+from ..core import checks, probes
 from ..core.hints import Hint
 from ..core.types import Normalize
 from ..families import Family
-from ..features import calls, subclasses
+from ..features import calls, direct, subclasses
 from ..problem.describe import autocasts
 from ..problem.inputs import Inputs
 
 _ORDINARY = (Tensor, torch.nn.Parameter, type(None), float, int)
-# Up to this size the inputs stay in the cache, so one pass saves less than the engine's Python costs.
-_MOST_BYTES_FOR_TORCH = 2**23
-_SUM = 2  # torch's code for that reduction.
 
 
 def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -61,20 +58,6 @@ def hand_over(family: Family, arguments: tuple[Tensor | float, ...], options: di
     return theirs(*arguments, **options)
 
 
-def _suits_torch(family: Family, input: Tensor, target: Tensor, reduction: str, parameters: tuple[float, ...]) -> bool:
-    """Whether torch's own operator, on the whole tensors, is faster than the CPU engine and just as accurate."""
-    return (
-        input.is_cpu
-        and probes.is_eager()
-        and (family.operator is not None and family.operator.accepts(parameters))
-        and (reduction == "mean" or reduction == "sum")
-        and (input.dtype is torch.float32 or input.dtype is torch.float64)
-        and (input.layout is torch.strided and not input.is_nested and input.nbytes <= _MOST_BYTES_FOR_TORCH)
-        and (target.layout is torch.strided and not target.is_nested and target.is_cpu)
-        and (target.dtype is input.dtype and target.shape == input.shape)
-    )
-
-
 def loss(
     family: Family,
     input: Tensor,
@@ -85,18 +68,8 @@ def loss(
     *parameters: float,
 ) -> Tensor:
     ordinary = type(input) is Tensor and type(target) is Tensor and type(weight) in _ORDINARY
-    if ordinary and weight is None and _suits_torch(family, input, target, reduction, parameters):
-        if watch.is_due():
-            with watch.showing(watch.Call(family.name, tuple(input.shape), input.dtype, "cpu", "")):
-                return loss(family, input, target, reduction, weight, hint, *parameters)
-        assert family.operator is not None
-        # torch's mean would divide the residuals before a loss scale reaches them, which can underflow. And its scalar
-        # keeps the memory of all the terms, whereas a quotient is a tensor of its own.
-        total = family.operator.rho(input, target, _SUM, *parameters)
-        result = total / (input.numel() if reduction == "mean" else 1)
-        # Otherwise torch's sum may have overflowed where the mean does not.
-        if math.isfinite(result.item()):
-            return result
+    if weight is None and (result := direct.loss(family, input, target, reduction, parameters)) is not None:
+        return result
     if not ordinary and any(defines_functions(x, family) for x in (input, target, weight)):
         options: dict[str, object] = {p.name: x for p, x in zip(family.parameters, parameters, strict=True)}
         options |= {"reduction": reduction} if weight is None else {"reduction": reduction, "weight": weight}

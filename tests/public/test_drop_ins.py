@@ -14,6 +14,7 @@ import scipy.special
 import torch
 
 from fusedloss import CVaRLoss, nn, special
+from fusedloss.features import direct
 
 FUNCTIONS = ["mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss"]
 MODULES = ["MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss"]
@@ -33,7 +34,7 @@ DTYPES = [torch.float32] * 3 + [torch.float64, torch.float16, torch.bfloat16]
 @pytest.fixture(autouse=True)
 def engine_for_all_sizes(monkeypatch):
     """Small CPU calls go to torch's own operator, and would then be compared with themselves."""
-    monkeypatch.setattr(nn.adapter, "_MOST_BYTES_FOR_TORCH", -1)
+    monkeypatch.setattr(direct, "MOST_BYTES", -1)
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -46,12 +47,12 @@ def test_small_cpu_calls_agree_with_the_engine(name, reduction, monkeypatch):
         return [outcome(loss, {"input": x, "target": torch.zeros_like(x)}, {}) for x in batches]
 
     expected = outcomes()
-    monkeypatch.setattr(nn.adapter, "_MOST_BYTES_FOR_TORCH", 2**10)
+    monkeypatch.setattr(direct, "MOST_BYTES", 2**10)
     torch.testing.assert_close(outcomes(), expected, equal_nan=True)
 
 
 def test_a_small_cpu_call_keeps_tiny_gradients_and_no_memory(monkeypatch):
-    monkeypatch.setattr(nn.adapter, "_MOST_BYTES_FOR_TORCH", 2**23)
+    monkeypatch.setattr(direct, "MOST_BYTES", 2**23)
     y_pred = torch.full((2**20,), 1.3e-35, requires_grad=True)
     value = nn.MSELoss()(y_pred, torch.zeros(2**20))
     (value * 2**19).backward()

@@ -41,7 +41,7 @@ def test_each_call_has_one_entry_with_its_engine(backend):
         (lambda: functional.mse_loss(X[:0], X[:0]), "no elements"),
         (lambda: functional.mse_loss(X.to("meta"), X.to("meta")), "meta"),
         (lambda: functional.mse_loss(TwoTensor(X, X.clone()), X), "TwoTensor"),
-        (lambda: functional.mse_loss(torch.complex(X, X).conj().imag, X), "resolve_neg"),
+        (lambda: functional.l1_loss(torch.complex(X, X).conj().imag, X), "resolve_neg"),
         (lambda: torch.func.grad(functional.mse_loss)(X, X), "torch.func"),
         (lambda: fusedloss.CauchyLoss().psi(X.clone().requires_grad_()), "second derivative"),
     ],
