@@ -59,6 +59,12 @@ def _eight_logged(case: Case, device: torch.device) -> Contest:
     return Contest(inputs, _contenders(step), inputs[:1], streams=False)
 
 
+def _cases(scale: Scale) -> Iterator[Case]:
+    size = min(ROWS * WIDTH, scale.headline)
+    # At the first size a CPU call goes to torch's own operator. The second is there to hold early gradients.
+    yield from cross(LOSSES, [size, 4 * size] if scale.kind == "cpu" else [size], ("torch",))
+
+
 def _targets(scale: Scale) -> Iterator[Target]:
     def find(result: Result) -> tuple[float, str]:
         ours, theirs = (result.peak_bytes[name] / (4 * result.case.elements) for name in ("ours", "torch"))
@@ -69,7 +75,7 @@ def _targets(scale: Scale) -> Iterator[Target]:
 
 TOPIC = Topic(
     contests={"twelve_layers": _twelve_layers, "eight_logged": _eight_logged},
-    cases=lambda scale: cross(LOSSES, [min(ROWS * WIDTH, scale.headline)], ("torch",)),
+    cases=_cases,
     # They launch the kernels of a single term.
     launched=lambda elements: (),
     targets=_targets,
