@@ -142,6 +142,9 @@ def _evaluate(
     # The weight's portion comes before the upstream gradient, which would overflow over a sum of tiny weights.
     unit, scaled_denominator = factorize(denominator, divisor, SPEC)
     portion = (weight * unit).to(DTYPE) / scaled_denominator.to(DTYPE)
+    # A count's 1 depends on r so that it gets the data's layout. Triton 3.6 may give each thread a whole tile of a
+    # constant, which spills. The test is never true, and is gone from the machine code.
+    one = tl.where(tl.abs(r) < 0, 0, 1).to(DTYPE)
     summed: tl.tuple = ()
     for i in tl.static_range(len(SPEC.outputs)):
         live = both(unmasked, both(denominator != 0, values[ITEMS] != 0))
@@ -156,11 +159,11 @@ def _evaluate(
         elif SPEC.outputs[i].quantity == ITEMS:
             term = tl.where(unmasked, tl.where(kept, weight * curve[0], 0), -INF)
         elif SPEC.outputs[i].quantity == COUNT:
-            term = tl.where(live, weight if SPEC.counts_weights else tl.full((), 1, DTYPE), 0)
+            term = tl.where(live, weight if SPEC.counts_weights else one, 0)
         elif SPEC.outputs[i].quantity == SAMPLES:
             term = tl.where(both(unmasked, within), curve[0] * sample_unit(SPEC.double), 0)
         elif SPEC.outputs[i].quantity == SAMPLE_COUNTS:
-            term = both(unmasked, within).to(DTYPE)
+            term = tl.where(both(unmasked, within), one, 0)
         elif SPEC.outputs[i].quantity == WEIGHTS:
             excess = curve[0] - values[MEAN].to(DTYPE)
             counted = kept | both(tl.abs(curve[0]) < INF, live)

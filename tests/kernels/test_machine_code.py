@@ -190,3 +190,13 @@ def direct_and_searched_launches():
 def test_cached_binaries_are_the_ones_triton_would_pick(compiler):
     # Three steps of three launches, each made twice. Forward and backward share a binary, one for each alignment.
     assert compiler(direct_and_searched_launches) == (True, 18, 4)
+
+
+def test_a_count_that_is_the_same_across_a_tile_does_not_spill(compiler):
+    y_pred, target = torch.zeros(2, 8, 4, 64, 64, device="cpu")
+    loss, mask = (
+        fusedloss.WeightedHuberLoss(dim=(1, 2, 3), backend="triton"),
+        torch.ones(8, dtype=torch.bool, device="cpu"),
+    )
+    (launch, *_) = offline.launches_of(lambda: loss(y_pred, target, mask))
+    assert compiler(machine_code.cost, launch).spilled_bytes == 0
