@@ -7,7 +7,7 @@ in a row, and how long a run it takes to be believed. `fusedloss/core/hints.py` 
 import triton
 import triton.language as tl
 
-from .elementary import INF
+from .elementary import INF, both
 
 # The same compiled kernel runs in all phases, so a recomputed gradient has the bits of a predicted one, and a loss has
 # the same bits whether or not its forward withholds the gradient.
@@ -41,16 +41,14 @@ def resolve(
 ) -> tl.tuple:
     """The upstream value for this program, and whether it has gradients to write."""
     program = tl.program_id(0)
-    if phase == FORWARD:
+    if phase <= FORWARD:
         # One thread reads the hint for all: another stream may change it between two threads' reads.
         lane = tl.arange(0, THREADS)
-        bits = tl.load(hint + lane, mask=lane == 0, other=0).to(tl.int64, bitcast=True)
+        predicts = phase == FORWARD
+        bits = tl.load(hint + lane, mask=(lane == 0) & predicts, other=0).to(tl.int64, bitcast=True)
         upstream = tl.sum(bits).to(tl.float64, bitcast=True)
-        tl.store(records + program, upstream)
-        writes = upstream == upstream
-    elif phase == WITHHOLD:
-        upstream = tl.full((), 1, tl.float64)
-        writes = tl.full((), 0, tl.int1)
+        tl.store(records + program, upstream, mask=predicts)
+        writes = both(upstream == upstream, predicts)
     else:
         upstream = tl.load(actual).to(tl.float64)
         writes = phase == RECOMPUTE

@@ -12,6 +12,7 @@ from fusedloss.kernels.device import INTERPRETED
 
 from fusedloss.catalog import FAMILIES
 from fusedloss.features import direct
+from fusedloss.fused import shelf
 
 from . import interpreter
 
@@ -42,6 +43,11 @@ def pytest_configure(config):
         interpreter.speed_up()
 
 
+def pytest_collection_modifyitems(items):
+    """The slow tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
 def pytest_runtest_setup(item):
     for marker, (what, present) in NEEDS.items():
         if item.get_closest_marker(marker) and not present:
@@ -59,6 +65,13 @@ def poisoned_buffers(monkeypatch):
 
     torch.manual_seed(0)
     monkeypatch.setattr(torch, "empty_strided", poisoned)
+
+
+@pytest.fixture(autouse=True)
+def empty_shelves():
+    """A forward that an earlier test never differentiated would cost this one an early gradient."""
+    for used in shelf._shelves.values():
+        used.__init__()
 
 
 @pytest.fixture(params=["torch", "auto", "triton"])

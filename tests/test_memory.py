@@ -14,7 +14,7 @@ N = 2**12
 
 
 @pytest.fixture(autouse=True)
-def empty_shelves():
+def fresh_hints():
     dispatch.forget()
 
 

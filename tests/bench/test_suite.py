@@ -142,7 +142,7 @@ def test_the_fastest_form_of_a_rival_counts(monkeypatch):
 
 
 def test_an_early_gradient_counts_as_held():
-    held = measured(Case("huber", 4096, rivals=("torch",))).held_bytes
+    held = measured(Case("cauchy", 4096)).held_bytes
     assert held["ours"] // 4096 == 4
 
 
