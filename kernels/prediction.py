@@ -45,7 +45,7 @@ def resolve(
         # One thread reads the hint for all: another stream may change it between two threads' reads.
         lane = tl.arange(0, THREADS)
         predicts = phase == FORWARD
-        bits = tl.load(hint + lane, mask=(lane == 0) & predicts, other=0).to(tl.int64, bitcast=True)
+        bits = tl.load(hint + lane, mask=both(lane == 0, predicts), other=0).to(tl.int64, bitcast=True)
         upstream = tl.sum(bits).to(tl.float64, bitcast=True)
         tl.store(records + program, upstream, mask=predicts)
         writes = both(upstream == upstream, predicts)
