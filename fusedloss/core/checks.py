@@ -55,6 +55,13 @@ def tensor(name: str, value: object, *, floating: bool = False) -> Tensor:
     return value
 
 
+def same_device(name: str, value: Tensor, lead_name: str, lead: Tensor) -> None:
+    if value.device != lead.device:
+        raise ValueError(
+            f"{name} must be on the device of {lead_name}, {lead.device}, got {value.device}; move it there with .to()"
+        )
+
+
 def normalizer(value: object) -> None:
     if isinstance(value, Tensor):
         tensor("normalize", value)

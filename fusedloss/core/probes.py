@@ -47,6 +47,11 @@ def is_recorded() -> bool:
     return _is_exporting() or torch.jit.is_tracing()
 
 
+def is_only_compiled() -> bool:
+    """Whether `torch.compile` is tracing, with no export and no `torch.func`, so that one backward is all to come."""
+    return torch.compiler.is_compiling() and not (is_recorded() or is_transformed())
+
+
 def is_traced() -> bool:
     """Whether the operations go into a graph, which a compiler may later rearrange."""
     return torch.compiler.is_compiling() or torch._C._is_tracing() or bool(torch._C._get_dispatch_mode(_PROXY_MODE))

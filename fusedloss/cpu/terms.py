@@ -17,7 +17,6 @@ from .arithmetic import BITS, IN_BLOCK
 from .vectors import Residuals
 
 _NO_REDUCTION = 0
-_FEWEST_FOR_A_WEIGHT = 256
 # The quantities that are made of ρ.
 _VALUES = "loss", "items"
 _LARGEST = torch.finfo(torch.float32).max
@@ -53,13 +52,6 @@ def _dense(x: Tensor) -> Tensor:
 
 def _deliver(term: Tensor, into: Tensor | None) -> Tensor:
     return term if into is None else into.copy_(term)
-
-
-def _has_few_weights(job: Job, weights: Tensor) -> bool:
-    """Whether a total can add up many elements before it weights them, as with a weight for each sample."""
-    needs_each = any(output.quantity in ("count", "items") for output in job.outputs)
-    is_plain = job.outputs[0].is_total and job.denominator_unit == 1 and not needs_each
-    return is_plain and weights.numel() * _FEWEST_FOR_A_WEIGHT <= math.prod(job.shape)
 
 
 def _shape_of(block: Operands, job: Job) -> Shape:

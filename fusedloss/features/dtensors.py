@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from .. import dispatch
@@ -19,6 +18,11 @@ from ..reference import losses as reference
 from ..reference import tails as reference_tails
 from . import plain, pooled, ranking, tails
 from .request import Request
+
+
+def _pool(shards: Shards, further: pooled.Pool | None) -> pooled.Pool:
+    """Over the mesh, and then over a process group if there is one."""
+    return shards.pool if further is None else lambda x: further(shards.pool(x))
 
 
 def loss(
@@ -44,12 +48,9 @@ def loss(
     if not shards.splits_a_sum and further is None:
         return shards.joined(solve(local).to(whole.result_dtype))
 
-    def pool(x: Tensor) -> Tensor:
-        return shards.pool(x) if further is None else further(shards.pool(x))
-
     problem = dispatch.check(family, local, reduction, dim, backend)
     with dispatch.shown(dispatch.route(family, local, reduction, dim, backend), local, backend):
-        result = pooled.loss(problem, local, dim, backend, pool, solve)
+        result = pooled.loss(problem, local, dim, backend, _pool(shards, further), solve)
     return shards.joined(result.to(whole.result_dtype, copy=True))
 
 
@@ -84,11 +85,8 @@ def ranked(
     shards = Shards(result, inputs, apart)
     groups = [shards.mesh.get_group(i) for i, axis in enumerate(shards.splits) if axis is not None and across_mesh]
 
-    def pool(x: Tensor) -> Tensor:
-        return shards.pool(x) if further is None else further(shards.pool(x))
-
     groups += [] if group is None else [group]
-    return shards.joined(tails.solve(family, shards.local(inputs), request, backend, groups, pool))
+    return shards.joined(tails.solve(family, shards.local(inputs), request, backend, groups, _pool(shards, further)))
 
 
 def _is_compiled_across(whole: Problem, backend: str) -> bool:
@@ -96,8 +94,7 @@ def _is_compiled_across(whole: Problem, backend: str) -> bool:
 
     The kernels' operator cannot exchange anything, and samples' means are so few that it is cheaper to gather them.
     """
-    is_compiled = torch.compiler.is_compiling() and not (probes.is_recorded() or probes.is_transformed())
-    return is_compiled and backend != "triton" and whole.axes is None
+    return probes.is_only_compiled() and backend != "triton" and whole.axes is None
 
 
 def _gathered(whole: Problem, inputs: Inputs, request: Request, backend: str, apart: tuple[int, ...]) -> Tensor:

@@ -58,7 +58,7 @@ def loss(
         if compiled.is_wanted(backend):
             options = reduction, plan.axes or None
             (result,) = compiled.call("loss", family, inputs, options, compiled.result_of(plan, inputs))
-            return _with_denominator_gradient(result, plan, inputs)
+            return with_denominator_gradient(result, inputs, plan.dtype)
         with dispatch.shown(plan, inputs, backend):
             return reference.loss(plan, inputs)
     if watch.is_due():
@@ -69,14 +69,14 @@ def loss(
         result = apply(plan, hint or dispatch.shared_hint(family), operands, *map(operands.variable, plan.variables))
     else:
         result = plan.forward(operands, None)[0]
-    return _with_denominator_gradient(result, plan.problem, inputs) if plan.learns_denominator else result
+    return with_denominator_gradient(result, inputs, plan.problem.dtype) if plan.learns_denominator else result
 
 
-def _with_denominator_gradient(result: Tensor, problem: Problem, inputs: Inputs) -> Tensor:
-    """The sweeps take a given denominator as fixed. A factor of exactly 1 carries its gradient."""
+def with_denominator_gradient(result: Tensor, inputs: Inputs, dtype: torch.dtype) -> Tensor:
+    """The sweeps take a given denominator as fixed. A factor of exactly 1, in `dtype`, carries its gradient."""
     if not (isinstance(inputs.normalize, Tensor) and inputs.normalize.requires_grad):
         return result
-    denominator = inputs.normalize.to(problem.dtype)
+    denominator = inputs.normalize.to(dtype)
     return result * divide(denominator.detach(), denominator)
 
 
@@ -102,7 +102,7 @@ def loss_and_samples(
     if compiled.is_wanted(backend):
         results = compiled.result_of(problem, inputs), Result(problem.shape[:1], problem.dtype)
         result, samples = compiled.call("loss_and_samples", family, inputs, (reduction,), *results)
-        return _with_denominator_gradient(result, problem, inputs), samples.detach()
+        return with_denominator_gradient(result, inputs, problem.dtype), samples.detach()
     with dispatch.shown(plan, inputs, backend):
         if isinstance(plan, Problem):
             return reference.loss(problem, inputs), reference.samples(problem, inputs)
@@ -114,7 +114,7 @@ def loss_and_samples(
         else:
             result = plan.forward(operands, None)[0]
     assert operands.samples is not None
-    return _with_denominator_gradient(result, problem, inputs), operands.samples
+    return with_denominator_gradient(result, inputs, problem.dtype), operands.samples
 
 
 @compiled.operation("loss_and_samples")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from ..core import probes, watch
@@ -12,7 +11,7 @@ from ..core.hints import Hint
 from ..core.types import Normalize, Value
 from ..families import Family
 from ..problem.describe import Problem
-from ..problem.inputs import Inputs
+from ..problem.inputs import Inputs, Settings
 from . import operators
 from .operators import Apply, Result
 
@@ -24,9 +23,7 @@ _Values = tuple[Tensor | None, Tensor, Tensor | None, Tensor | None, Normalize, 
 
 def is_wanted(backend: str) -> bool:
     """Whether a call is being compiled and must keep the kernels. Export and `torch.func` get the reference."""
-    return (
-        backend == "triton" and torch.compiler.is_compiling() and not (probes.is_recorded() or probes.is_transformed())
-    )
+    return backend == "triton" and probes.is_only_compiled()
 
 
 def operation(name: str) -> Callable[[_Operation], _Operation]:
@@ -35,7 +32,7 @@ def operation(name: str) -> Callable[[_Operation], _Operation]:
     def register(function: _Operation) -> _Operation:
         @operators.operation(name)
         def run(
-            values: _Values, hint: Hint, apply: Apply, key: str, settings: tuple[str, bool], *options: object
+            values: _Values, hint: Hint, apply: Apply, key: str, settings: Settings, *options: object
         ) -> Tensor | tuple[Tensor, ...]:
             family, (y_pred, target, mask, weights, normalize, *parameters) = Family.with_key(key), values
             inputs = Inputs(y_pred, target, mask, weights, normalize, tuple(parameters), *settings)

@@ -30,6 +30,11 @@ def check_parameter(parameter: Parameter, value: object) -> Value:
     return value
 
 
+def parameter_checks(family: Family) -> dict[str, Check]:
+    """Last first, since `extra_repr` shows the attributes in reverse."""
+    return {parameter.name: partial(check_parameter, parameter) for parameter in reversed(family.parameters)}
+
+
 def _loses_precision(tensor: Tensor, replacement: Tensor) -> bool:
     return replacement.element_size() < min(tensor.element_size(), 4)
 
@@ -290,8 +295,7 @@ class FamilyLoss(ReducedLoss):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        own = {parameter.name: partial(check_parameter, parameter) for parameter in reversed(cls.family.parameters)}
-        cls.attribute_checks = {**cls.attribute_checks, **own}
+        cls.attribute_checks = {**cls.attribute_checks, **parameter_checks(cls.family)}
 
     def curve(self) -> tuple[Family, tuple[Value, ...]]:
         values: tuple[Value, ...] = ()

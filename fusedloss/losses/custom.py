@@ -1,14 +1,13 @@
 """A loss from a ρ of the user's own."""
 
 from collections.abc import Callable
-from functools import partial
 
 from torch import Tensor
 
 from .. import families
 from ..core.types import Dim, Group, Normalize, Value
 from ..families.custom import CustomFamily, family_of
-from .base import FamilyLoss, check_parameter
+from .base import FamilyLoss, parameter_checks
 
 # A call could not tell a parameter with one of these names from its own argument.
 _CALL_ARGUMENTS = "y_pred", "target", "mask", "weights", "return_samples"
@@ -45,8 +44,7 @@ class CustomLoss(FamilyLoss):
         for name in values:
             if name in _CALL_ARGUMENTS or name in self.attribute_checks or hasattr(self, name):
                 raise ValueError(f"a parameter of rho cannot be named {name!r}, which CustomLoss uses; rename it")
-        own = {parameter.name: partial(check_parameter, parameter) for parameter in reversed(family.parameters)}
-        vars(self).update(family=family, attribute_checks={**self.attribute_checks, **own})
+        vars(self).update(family=family, attribute_checks={**self.attribute_checks, **parameter_checks(family)})
         for name, value in values.items():
             setattr(self, name, value)
 

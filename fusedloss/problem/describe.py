@@ -176,11 +176,7 @@ def describe(
             checks.real(parameter.name, value)
     for name, given in named:
         tensor = checks.tensor(name, given)
-        if tensor.device != lead.device:
-            raise ValueError(
-                f"{name} must be on the device of {lead_name}, {lead.device}, got {tensor.device}; "
-                "move it there with .to()"
-            )
+        checks.same_device(name, tensor, lead_name, lead)
         if name != target_name:
             _check_fit(name, tensor, shape)
 

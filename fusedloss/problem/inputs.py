@@ -12,6 +12,8 @@ from ..core.types import Normalize, Shape, Value
 
 _Value = TypeVar("_Value", bound=Value)
 _Given = TypeVar("_Given")
+# See `Inputs.settings`.
+Settings = tuple[str, bool, bool, bool]
 _ORDINARY = (Tensor, type(None), str, float, torch.nn.Parameter, int)
 
 
@@ -45,7 +47,7 @@ class Inputs:
     def values(self) -> tuple[Normalize | None, ...]:
         return self.y_pred, self.target, self.mask, self.weights, self.normalize, *self.parameters
 
-    def settings(self) -> tuple[str, bool, bool, bool]:
+    def settings(self) -> Settings:
         """The fields after the values, in their order."""
         return self.residual_name, self.is_pooled, self.holds_vectors, self.wants_samples
 

@@ -19,7 +19,7 @@ def with_derivatives(residual: Tensor, norm: Tensor, direction: Tensor, counted:
     direction = torch.where(moves, direction, 0)
     along = (step * direction).sum(-1, keepdim=True)
     length = norm + along
-    if torch.compiler.is_compiling() and not (probes.is_transformed() or probes.is_recorded()):
+    if probes.is_only_compiled():
         # A compiled graph is differentiated only once.
         return length.squeeze(-1)
     regular = moves & norm.isfinite()

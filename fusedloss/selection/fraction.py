@@ -3,7 +3,8 @@
 ``csrc/fraction.cuh`` is the twin of this file.
 """
 
-from .scalars import Scalar, ceil, log10, magnitude, nearest_whole, significand, where, widened
+from ..core.arithmetic import magnitude
+from .scalars import Scalar, ceil, log10, nearest_whole, significand, where, widened
 
 _FLOAT64_ERROR = 1e-14  # Enough for a few float64 operations.
 _FLOAT32_ERROR = 2**-24

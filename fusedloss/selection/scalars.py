@@ -48,9 +48,5 @@ def significand(number: Scalar) -> Scalar:
     return math.frexp(number)[0] if isinstance(number, (float, int)) else torch.frexp(number)[0]
 
 
-def magnitude(number: Scalar) -> Scalar:
-    return abs(number) if isinstance(number, (float, int)) else number.abs()
-
-
 def widened(number: Scalar) -> Scalar:
     return number if isinstance(number, (float, int)) else number.double()

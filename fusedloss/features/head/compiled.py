@@ -9,7 +9,7 @@ from ...core.types import Normalize, Value
 from ...families import Family
 from ...fused import operators
 from ...problem.describe import describe
-from ...problem.inputs import Inputs
+from ...problem.inputs import Inputs, Settings
 from . import autograd, chunks
 from .call import Call
 from .layer import Layer
@@ -20,7 +20,7 @@ _Values = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor | None, Tensor | N
 
 def is_wanted(call: Call) -> bool:
     """Whether the call is being compiled, an engine will be there to run it, and chunks may save memory."""
-    if not torch.compiler.is_compiling() or probes.is_recorded() or probes.is_transformed():
+    if not probes.is_only_compiled():
         return False
     # This import is slow, and the compiler has made it already.
     from torch.fx.experimental.symbolic_shapes import guard_or_true
@@ -37,7 +37,7 @@ def is_wanted(call: Call) -> bool:
 def loss(call: Call) -> Tensor:
     hidden, weight, bias, dtype = call.layer
     values = hidden, weight, bias, *call.inputs.values()[1:]
-    options = call.family.key, str(dtype), call.inputs.settings(), call.reduction, call.backend
+    options = call.family.key, operators.name_of(dtype), call.inputs.settings(), call.reduction, call.backend
     result = operators.Result((), describe(call.family, call.inputs, call.reduction, None, call.backend).result_dtype)
     return operators.call("head", values, options, [result])[0]
 
@@ -49,12 +49,12 @@ def _run(
     apply: operators.Apply,
     key: str,
     dtype: str,
-    settings: tuple[str, bool],
+    settings: Settings,
     reduction: str,
     backend: str,
 ) -> Tensor:
     hidden, weight, bias, target, mask, weights, normalize, *parameters = values
-    family, layer = Family.with_key(key), Layer(hidden, weight, bias, getattr(torch, dtype.removeprefix("torch.")))
+    family, layer = Family.with_key(key), Layer(hidden, weight, bias, getattr(torch, dtype))
     inputs = Inputs(layer.blank(), target, mask, weights, normalize, tuple(parameters), *settings)
     with watch.event(f"linear_{family.name}"):
         return autograd.loss(Call(family, layer, inputs, reduction, backend), apply)

@@ -9,13 +9,12 @@ from torch.distributed import ProcessGroup
 
 from ... import dispatch
 from ...core import checks, probes
-from ...core.arithmetic import divide
 from ...core.hints import Hint
 from ...core.types import Group
 from ...fused.plans import Plan
 from ...problem.describe import Problem
 from ...problem.inputs import Inputs
-from .. import calls, distributed, pooled, subclasses
+from .. import calls, distributed, plain, pooled, subclasses
 from . import autograd, chunks, compiled, walk
 from .call import Call
 
@@ -37,9 +36,9 @@ def _loss(call: Call, group: Group, hint: Hint | None) -> Tensor:
     outer = replace(inputs, y_pred=layer.hidden)
     if subclasses.among(outer):
 
-        def unwrapped(plain: Inputs) -> Tensor:
-            inner = replace(call, inputs=replace(plain, y_pred=inputs.y_pred))
-            return _loss(inner.having({"hidden": plain.y_pred}), group, hint)
+        def unwrapped(bare: Inputs) -> Tensor:
+            inner = replace(call, inputs=replace(bare, y_pred=inputs.y_pred))
+            return _loss(inner.having({"hidden": bare.y_pred}), group, hint)
 
         return subclasses.unwrapped(unwrapped, outer)
 
@@ -66,10 +65,7 @@ def _solve(call: Call, inputs: Inputs) -> Tensor:
     if not isinstance(given, Tensor):
         return run(replace(call, inputs=inputs))
     result = run(replace(call, inputs=replace(inputs, normalize=given.detach())))
-    if not given.requires_grad:
-        return result
-    # The walk takes the denominator as fixed. A factor of exactly 1 carries its gradient.
-    return result * divide(given.detach().to(result.dtype), given.to(result.dtype))
+    return plain.with_denominator_gradient(result, inputs, result.dtype)
 
 
 def _across(call: Call, problem: Problem, group: ProcessGroup) -> Tensor:

@@ -49,7 +49,7 @@ def fitting(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
                 f"{name} must have the dtype of hidden, {hidden.dtype}, got {given.dtype}; "
                 "convert one of them with .to(), or use autocast"
             )
-        _check_device(name, given, hidden)
+        checks.same_device(name, given, "hidden", hidden)
     if weight.dim() != 2:
         raise ValueError(f"weight must have shape [out_features, in_features], got {list(weight.shape)}")
     outputs, inputs = weight.shape
@@ -63,7 +63,7 @@ def fitting(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
 def checked(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Layer:
     """The layer, if `target` fits its prediction too."""
     layer = fitting(hidden, weight, bias)
-    _check_device("target", checks.tensor("target", target), hidden)
+    checks.same_device("target", checks.tensor("target", target), "hidden", hidden)
     sizes = zip(target.shape, layer.shape, strict=False)
     if target.dim() != hidden.dim() or not all(a == b or a == 1 or b == 1 for a, b in sizes):
         raise ValueError(
@@ -71,10 +71,3 @@ def checked(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor)
             f"got {list(target.shape)}"
         )
     return layer
-
-
-def _check_device(name: str, tensor: Tensor, hidden: Tensor) -> None:
-    if tensor.device != hidden.device:
-        raise ValueError(
-            f"{name} must be on the device of hidden, {hidden.device}, got {tensor.device}; move it there with .to()"
-        )
