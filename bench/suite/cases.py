@@ -62,6 +62,11 @@ class Scale(NamedTuple):
     # The sizes at which a few do.
     curve: tuple[int, ...]
 
+    @property
+    def rivals(self) -> tuple[str, ...]:
+        """Eager code, and on a GPU `torch.compile` too."""
+        return BOTH if self.kind == "gpu" else EAGER
+
 
 def powers(*exponents: int) -> tuple[int, ...]:
     return tuple(2**exponent for exponent in exponents)

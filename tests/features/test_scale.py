@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 import torch
-from torch.profiler import ProfilerActivity, profile
 
+from bench.suite.timing import weigh
 from fusedloss.cpu import blocks
 from fusedloss.functional import huber_loss, robust_scale
 
@@ -83,8 +83,5 @@ def test_one_temporary_has_the_inputs_size(dim, compiled, monkeypatch):
     torch.compiler.reset()
     scale = torch.compile(robust_scale, backend="aot_eager", fullgraph=True) if compiled else robust_scale
     scale(y_pred, target, mask, dim=dim)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as recorded:
-        scale(y_pred, target, mask, dim=dim)
-    events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0)
-    assert y_pred.nbytes <= held.max() < 1.25 * y_pred.nbytes
+    _, weight = weigh(lambda: scale(y_pred, target, mask, dim=dim), y_pred.device)
+    assert y_pred.nbytes <= weight.peak < 1.25 * y_pred.nbytes

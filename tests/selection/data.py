@@ -27,8 +27,11 @@ TAILS = [
     Tail(1e-9, None, exact=True, mean=True),
     Tail(None, 10**30, exact=True, mean=True),
 ]
-MIDDLES = [Trim(0.1, 0.25), Median(), Trim(0.07), Trim(0.0, 0.3), Trim(0.499, 0.499), Trim(0.0)]
+BOTH_ENDS = Trim(0.1, 0.25)
+MIDDLES = [BOTH_ENDS, Median(), Trim(0.07), Trim(0.0, 0.3), Trim(0.499, 0.499), Trim(0.0)]
 WINDOWS = TAILS + MIDDLES
+# The fractions that masks keep, row by row.
+MASKS = (0.7, 0, 1, 0.003, 0.5)
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

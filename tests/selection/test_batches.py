@@ -11,6 +11,7 @@ from .data import (
     BRACKET_MIN,
     DTYPES,
     KINDS,
+    MASKS,
     MIDDLES,
     MISSES,
     ONE_BLOCK_MAX,
@@ -30,7 +31,6 @@ from .data import (
 cuda_source = pytest.mark.parametrize("select", ["cuda"], indirect=True)
 with_the_sort = pytest.mark.parametrize("select", ["cuda", "torch"], indirect=True)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-MASKS = (0.7, 0, 1, 0.003, 0.5)
 with_and_without_masks = pytest.mark.parametrize("kept_fractions", [None, MASKS], ids=["whole", "masked"])
 ONE_LENGTH_FOR_EACH_METHOD = [100, SHORT_MAX + 1, ONE_BLOCK_MAX + 1, VERY_LONG_MIN]
 

@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
+from bench.suite.timing import weigh
 from fusedloss.functional import cvar
 from fusedloss.selection import Median, Trim, blocks, bracket, cpu, select_cpu, select_torch
 
@@ -108,11 +108,8 @@ def test_extra_memory_is_a_sixteenth_of_the_items_and_a_constant(fallback, falls
     if falls_back:
         monkeypatch.setattr(bracket, "STEPS", 1)
     items = make_items("random", 2**23)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as recorded:
-        select_cpu(items, None, WORST_HALF)
-    events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0)
-    assert 2**20 < held.max() < items.nbytes / 16 + 6 * 2**20
+    _, weight = weigh(lambda: select_cpu(items, None, WORST_HALF), items.device)
+    assert 2**20 < weight.peak < items.nbytes / 16 + 6 * 2**20
     assert fallback.called == falls_back
 
 

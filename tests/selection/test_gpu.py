@@ -8,9 +8,11 @@ import torch
 from fusedloss.selection import Median, Tail, Trim, library_problem, select, select_cuda, select_torch
 
 from .data import (
+    BOTH_ENDS,
     BRACKET_MIN,
     DTYPES,
     KINDS,
+    MASKS,
     MIDDLES,
     MISSES,
     ONE_BLOCK_MAX,
@@ -35,8 +37,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 DEVICE = "cuda"
 every_path = pytest.mark.parametrize("length", [100, 1000, ONE_BLOCK_MAX + 1, BRACKET_MIN + 5])
 every_batched_path = pytest.mark.parametrize("length", [5, 100, SHORT_MAX + 1, ONE_BLOCK_MAX + 1, VERY_LONG_MIN + 1])
-MASKS = (0.7, 0, 1, 0.003, 0.5)
-BOTH_ENDS = Trim(0.1, 0.25)
 
 
 def test_the_library_is_built_and_runs():

@@ -12,6 +12,7 @@ from fusedloss.selection import Median, Trim, cuda
 from fusedloss.selection.cut import value_dtype
 
 from .data import (
+    BOTH_ENDS,
     BRACKET_MIN,
     DTYPES,
     ONE_BLOCK_MAX,
@@ -40,7 +41,6 @@ OPTIONS = {
     "UBSAN_OPTIONS": "halt_on_error=1",
     "TSAN_OPTIONS": "halt_on_error=1:atexit_sleep_ms=0",
 }
-BOTH_ENDS = Trim(0.1, 0.25)
 LONG = ONE_BLOCK_MAX + 3
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 import fusedloss
 
 from .. import targets, textbook
-from ..cases import BOTH, EAGER, Case, Scale, cross
+from ..cases import BOTH, Case, Scale, cross
 from ..contests import Contest, draw_inputs, parameters
 from ..targets import Lead, Target
 from ..topic import Topic
@@ -47,7 +47,7 @@ def _likelihood(case: Case, device: torch.device) -> Contest:
 
 
 def _default(scale: Scale) -> Iterator[Case]:
-    yield from cross([*LOSSES, "custom_student_t"], [scale.headline], BOTH if scale.kind == "gpu" else EAGER)
+    yield from cross([*LOSSES, "custom_student_t"], [scale.headline], scale.rivals)
     yield from cross(["custom_huber"], scale.smaller)
 
 

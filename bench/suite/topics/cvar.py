@@ -11,7 +11,7 @@ from torch import Tensor
 import fusedloss
 
 from .. import targets, tuned
-from ..cases import BOTH, EAGER, Case, Scale, cross, powers
+from ..cases import BOTH, Case, Scale, cross, powers
 from ..contests import Contest, Loss, draw_inputs, require_selection
 from ..targets import Lead, Target
 from ..topic import Topic
@@ -54,7 +54,7 @@ def _contest(case: Case, device: torch.device) -> Contest:
 
 def _default(scale: Scale) -> Iterator[Case]:
     yield from cross(LOSSES, [scale.headline])
-    yield from cross(["cvar_elements"], [scale.headline], BOTH if scale.kind == "gpu" else EAGER)
+    yield from cross(["cvar_elements"], [scale.headline], scale.rivals)
     yield from cross(["cvar"], scale.curve)
     yield from cross(["cvar"], [scale.variants], upstream=["forward"])
     yield from cross(["cvar_elements"], scale.smaller)

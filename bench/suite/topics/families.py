@@ -132,13 +132,12 @@ def _default(scale: Scale) -> Iterator[Case]:
     traced = [*FAMILIES, *MASKED] if scale.kind == "cpu" else ["pseudo_huber", "barron", "masked"]
     yield from cross(traced, headline, COMPILED, way=["compiled"])
     yield from cross([*ROBUST, "huber"], variants, dtype=["bfloat16"])
-    rivals = BOTH if scale.kind == "gpu" else ("eager",)
-    yield from cross(["pseudo_huber"], variants, rivals, dtype=["bfloat16"])
-    yield from cross(["pseudo_huber"], variants, rivals, upstream=["steady", "varying", "forward"])
+    yield from cross(["pseudo_huber"], variants, scale.rivals, dtype=["bfloat16"])
+    yield from cross(["pseudo_huber"], variants, scale.rivals, upstream=["steady", "varying", "forward"])
     yield from cross(["huber"], [scale.uncached, 10 * scale.uncached], way=["nn"])
     yield from cross(["pseudo_huber", "huber"], scale.curve)
-    yield from cross(["pseudo_huber"], variants, rivals, layout=LAYOUTS)
-    yield from cross(["pseudo_huber"], variants, rivals, dtype=["float16"], upstream=["steady"])
+    yield from cross(["pseudo_huber"], variants, scale.rivals, layout=LAYOUTS)
+    yield from cross(["pseudo_huber"], variants, scale.rivals, dtype=["float16"], upstream=["steady"])
     yield from cross(["huber"], variants, way=["function", *DROP_INS, "special"])
     if scale.kind != "gpu":
         yield from cross(OPERATORS, _drop_in_sizes(scale), way=["nn"])

@@ -10,7 +10,7 @@ from torch import Tensor
 import fusedloss
 
 from .. import targets, tuned
-from ..cases import BOTH, EAGER, Case, Scale, cross
+from ..cases import BOTH, Case, Scale, cross
 from ..contests import Contest, draw_inputs
 from ..targets import Lead
 from ..topic import Topic
@@ -58,7 +58,7 @@ def _contest(case: Case, device: torch.device) -> Contest:
 
 
 def _default(scale: Scale) -> Iterator[Case]:
-    yield from cross(VECTORS, [scale.headline], BOTH if scale.kind == "gpu" else EAGER)
+    yield from cross(VECTORS, [scale.headline], scale.rivals)
     # Along the channels `vector_norm` is so slow on a CPU that a lead over it would say nothing.
     yield from cross([name for name, (_, axis) in VECTORS.items() if axis == -1], [scale.headline], ("textbook",))
     yield from cross(["norm_points"], scale.smaller)

@@ -8,7 +8,7 @@ from torch import Tensor
 import fusedloss
 
 from .. import targets, tuned
-from ..cases import BOTH, EAGER, Case, Scale, cross
+from ..cases import BOTH, Case, Scale, cross
 from ..contests import Contest, draw_inputs
 from ..targets import Lead
 from ..topic import Topic
@@ -42,7 +42,7 @@ def _contest(case: Case, device: torch.device) -> Contest:
 
 
 def _default(scale: Scale) -> Iterator[Case]:
-    yield from cross(LOSSES, [scale.headline], (*(BOTH if scale.kind == "gpu" else EAGER), "dim"))
+    yield from cross(LOSSES, [scale.headline], (*scale.rivals, "dim"))
     yield from cross(LOSSES, scale.smaller)
 
 
