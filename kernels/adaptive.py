@@ -83,4 +83,4 @@ def transform(tensors: list[Tensor | None], limits: tuple[float, ...], backward:
     first = next(x for x in tensors if x is not None)
     count = first.numel()
     arguments = (*tensors, count, *limits, backward)
-    device.launch(transform_kernel, triton.cdiv(count, BLOCK.value), 4, first.device, arguments)
+    device.launch(transform_kernel, triton.cdiv(count, BLOCK.value), device.Resources(warps=4), first.device, arguments)

@@ -42,6 +42,11 @@ class Vectors(NamedTuple):
     first_gradient: int  # the first output that consists of vectors, or -1
     layouts: tuple[Layout | None, ...]  # for each of the kernel's tensors
 
+    @property
+    def crowded(self) -> bool:
+        """Whether the components that a thread holds take most of its registers."""
+        return self.length >= 4
+
 
 class Arrangement(NamedTuple):
     """A job's vectors, and in place of its own what `geometry.py` is to choose the tiles by."""

@@ -1,7 +1,7 @@
 """The one place where a Triton kernel is launched."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy
 import torch
@@ -14,15 +14,25 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 Binaries = dict[tuple[bool, ...], Callable[..., None]]
 
 
-def compiler_options(warps: int) -> dict[str, int]:
-    # The instruction budgets count on fused multiply-adds, which Triton is about to turn off by default.
-    return {"num_warps": warps, "enable_fp_fusion": True}
+class Resources(NamedTuple):
+    """What each program of a launch is given."""
+
+    warps: int
+    # Left to itself, ptxas holds back loads in order to save registers. This lets it take all that a thread can have.
+    all_registers: bool = False
+
+    def compiler_options(self) -> dict[str, int]:
+        # The instruction budgets count on fused multiply-adds, which Triton is about to turn off by default.
+        options = {"num_warps": self.warps, "enable_fp_fusion": True}
+        if self.all_registers and triton.runtime.driver.active.get_current_target().backend == "cuda":
+            options["maxnreg"] = min(255, 2**16 // (32 * self.warps))
+        return options
 
 
 def launch(
     kernel: triton.KernelInterface,
     programs: int,
-    warps: int,
+    resources: Resources,
     device: torch.device,
     arguments: tuple[object, ...],
     compiled: Binaries | None = None,
@@ -38,13 +48,13 @@ def launch(
             kernel[(programs,)](*arguments)
     elif device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            launch(kernel, programs, warps, device, arguments, compiled)
+            launch(kernel, programs, resources, device, arguments, compiled)
     elif compiled is None or torch.version.hip:  # AMD's compiler also looks at the tensors' sizes.
-        kernel[(programs,)](*arguments, **compiler_options(warps))
+        kernel[(programs,)](*arguments, **resources.compiler_options())
     else:
         alignment = tuple([tensor.data_ptr() % 16 == 0 for tensor in cast("tuple[Tensor, ...]", arguments[0])])
         runner = compiled.get(alignment)
         if runner is None:
-            binary = kernel.warmup(*arguments, grid=(programs,), **compiler_options(warps))
+            binary = kernel.warmup(*arguments, grid=(programs,), **resources.compiler_options())
             runner = compiled[alignment] = binary[programs, 1, 1]
         runner(*arguments)

@@ -22,6 +22,7 @@ from .tuning import config_for
 
 WITHHOLD, FORWARD = prediction.WITHHOLD.value, prediction.FORWARD.value
 CHECK, RECOMPUTE = prediction.CHECK.value, prediction.RECOMPUTE.value
+FINISHING = device.Resources(warps=4)
 
 
 class Store(NamedTuple):
@@ -150,7 +151,8 @@ class Sweep:
         self.is_tensor = [isinstance(x, Tensor) for x in values]
         numeric = slots.DENOMINATOR.value, *range(slots.PARAMETER.value, slots.LOSS.value)
         self.numbers = operator.itemgetter(*(slot if isinstance(values[slot], float) else -1 for slot in numeric))
-        self.warps, self.programs = config.warps, fixed_tiles * splits
+        self.programs = fixed_tiles * splits
+        self.resources = device.Resources(config.warps, all_registers=vectors is not None and vectors.crowded)
         partial_entries = entries if splits > 1 else 0
         span = partial_entries * splits
         encoded_strides, *encoded = geometry.encode(sizes, strides, regions, accesses)
@@ -198,10 +200,10 @@ class Sweep:
             *parameters,
             *self.static,
         )
-        device.launch(sweep_kernel, self.programs, self.warps, self.device, arguments, self.binaries)
+        device.launch(sweep_kernel, self.programs, self.resources, self.device, arguments, self.binaries)
         if self.finish_programs:
             arguments = (tensors, scratch, denominator * self.unit, *self.finish_static)
-            device.launch(finish_kernel, self.finish_programs, 4, self.device, arguments, self.finish_binaries)
+            device.launch(finish_kernel, self.finish_programs, FINISHING, self.device, arguments, self.finish_binaries)
         return results, scratch
 
     def settle(self, operands: Operands, upstream: Tensor, early: Early | None) -> Results:
@@ -216,7 +218,7 @@ class Sweep:
         denominator, *parameters = self.numbers((*values, 1.0))
         tensors = (*compress(values, self.is_tensor), *map(gradients.get, self.quantities, self.no_outputs))
         arguments = (tensors, record, state, upstream, phase, denominator * self.unit, *parameters, *self.static)
-        device.launch(sweep_kernel, self.programs, self.warps, self.device, arguments, self.binaries)
+        device.launch(sweep_kernel, self.programs, self.resources, self.device, arguments, self.binaries)
         return gradients
 
 

@@ -38,7 +38,7 @@ class Launch(NamedTuple):
     """A launch without its data. Launches that are equal here run the same machine code."""
 
     kernel: Function
-    warps: int
+    resources: device.Resources
     arguments: tuple[object, ...]
 
 
@@ -63,7 +63,7 @@ def _rebuild(argument: object) -> object:
     return tuple(map(_rebuild, argument)) if type(argument) is tuple else argument
 
 
-def describe(kernel: triton.KernelInterface, warps: int, arguments: tuple[object, ...]) -> Launch:
+def describe(kernel: triton.KernelInterface, resources: device.Resources, arguments: tuple[object, ...]) -> Launch:
     described: list[object] = []
     for parameter, argument in zip(inspect.signature(kernel.fn).parameters.values(), arguments, strict=True):
         if parameter.annotation is tl.constexpr and type(argument) is int:
@@ -71,7 +71,7 @@ def describe(kernel: triton.KernelInterface, warps: int, arguments: tuple[object
         else:
             # The kernels exempt every integer with a declared type from specialisation.
             described.append(3 if parameter.annotation in (tl.int32, tl.int64) else _describe(argument))
-    return Launch(cast(Function, _describe(kernel)), warps, tuple(described))
+    return Launch(cast(Function, _describe(kernel)), resources, tuple(described))
 
 
 @contextlib.contextmanager
@@ -88,12 +88,12 @@ def launches_of(step: Callable[[], object]) -> list[Launch]:
     def record(
         kernel: triton.KernelInterface,
         programs: int,
-        warps: int,
+        resources: device.Resources,
         where: torch.device,
         arguments: tuple[object, ...],
         *cache: object,
     ) -> None:
-        found.append(describe(kernel, warps, arguments))
+        found.append(describe(kernel, resources, arguments))
 
     allocate = torch.empty_strided
     # Outputs that no kernel writes must still be fit for the torch code that reads them.
@@ -125,7 +125,6 @@ def driver_for(target: str) -> contextlib.AbstractContextManager[object]:
 
 def compile_launch(launch: Launch, target: str = "sm_90") -> triton.compiler.CompiledKernel:
     """Triton's compiled kernel. This needs a process without TRITON_INTERPRET."""
-    options = device.compiler_options(launch.warps)
     with driver_for(target):
         kernel = cast(triton.JITFunction, _rebuild(launch.kernel))
-        return kernel.warmup(*map(_rebuild, launch.arguments), grid=(1,), **options)
+        return kernel.warmup(*map(_rebuild, launch.arguments), grid=(1,), **launch.resources.compiler_options())

@@ -36,7 +36,7 @@ def test_a_table_applies_only_to_its_gpu_and_its_entries(monkeypatch):
 def test_each_candidate_runs_under_its_own_config():
     def warps():
         x = torch.ones(2**16)
-        return offline.launches_of(lambda: functional.huber_loss(x, x, backend="triton"))[0].warps
+        return offline.launches_of(lambda: functional.huber_loss(x, x, backend="triton"))[0].resources.warps
 
     usual = warps()
     for tried in (1, 16):

@@ -43,6 +43,7 @@ def test_a_sample_compiles_for_other_targets(target, compiler):
     """For sm_90 the whole cover is compiled and run, in test_layouts.py."""
     sample = [launch for row in COVER[::17] for launch in launches(*row)]
     sample += launches("adaptive", torch.float32, "short rows, column parameters")
+    sample += offline.launches_of(lambda: fusedloss.NormLoss(module("huber"), backend="triton")(*torch.zeros(2, 99, 8)))
     huge = torch.zeros(1, 1).expand(3, 2**32 + 1)
     sample += offline.launches_of(lambda: module("huber", dim=1, backend="triton")(huge, huge[:1]))
     assert min(compiler(binary_sizes, sample, target)) > 0
@@ -83,6 +84,9 @@ def test_parameters_learned_for_each_lane_do_not_spill(name, call, compiler):
         ((20_001, 3), -1, torch.bfloat16),
         ((20_001, 16), -1, torch.float32),
         ((4, 2, 64, 96), 1, torch.bfloat16),
+        ((4, 3, 64, 96), 1, torch.float32),
+        ((4, 4, 64, 96), 1, torch.float32),
+        ((4, 8, 64, 96), 1, torch.float32),
         ((500, 768), -1, torch.float32),
     ],
     ids=str,
@@ -166,10 +170,10 @@ def direct_and_searched_launches():
     """What reaches the driver from the cached binaries, and from Triton's own search, for the same calls."""
     reached, launch = [], device.launch
 
-    def both_ways(kernel, programs, warps, where, arguments, cache=None):
+    def both_ways(kernel, programs, resources, where, arguments, cache=None):
         with mock.patch.object(device, "INTERPRETED", False):
             for binaries in (cache, None):
-                launch(kernel, programs, warps, where, arguments, binaries)
+                launch(kernel, programs, resources, where, arguments, binaries)
 
     def run(binary):
         return lambda *args: reached.append((binary, args[:4], [id(x) for x in args[9:]]))
