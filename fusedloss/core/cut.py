@@ -1,7 +1,7 @@
 """A cut tells each ranked item its share in the result. `fusedloss.selection` makes cuts, and this reads them."""
 
 import math
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,20 +31,28 @@ def read_cut(entries: list[float] | tuple[Tensor, ...], two_sided: bool) -> Cut:
     return Cut(low, between, at_low, entries[3], entries[4]) if two_sided else Cut(low, between, at_low)
 
 
-def shares(items: Tensor, cut: Cut, ops: Arithmetic) -> Tensor:
-    """Each item's weight in the result."""
+def share_factors(items: Tensor, cut: Cut, ops: Arithmetic) -> tuple[Tensor, Operand]:
+    """Two factors of each item's weight in the result."""
     low, between, at_low, high, at_high = cut
     # An end needs a term of its own only where ties split a share.
     splits_low = not ops.known_never(at_low != between)
     splits_high = high is not None and not ops.known_never(at_high != between)
-    share = between
-    if high is not None:
-        share = ops.indicator(torch.lt if splits_high else torch.le, items, high) * share
-    if high is None or splits_low or not ops.known_never(low != -math.inf):
-        share = ops.indicator(torch.gt if splits_low else torch.ge, items, low) * share
+    within = None if high is None else ops.indicator(torch.lt if splits_high else torch.le, items, high)
+    if within is None or splits_low or not ops.known_never(low != -math.inf):
+        above = ops.indicator(torch.gt if splits_low else torch.ge, items, low)
+        within = above if within is None else within * above
+    if not (splits_low or splits_high):
+        return within, between
+    share = within * between
     if splits_low:
         share = ops.multiply_add(ops.indicator(torch.eq, items, low), at_low, share)
     if high is not None and splits_high:
         at_high = at_high * (low != high) if splits_low else at_high
         share = ops.multiply_add(ops.indicator(torch.eq, items, high), at_high, share)
-    return cast(Tensor, share)
+    return share, 1.0
+
+
+def shares(items: Tensor, cut: Cut, ops: Arithmetic) -> Tensor:
+    """Each item's weight in the result."""
+    share, factor = share_factors(items, cut, ops)
+    return share if type(factor) is float and factor == 1 else share * factor

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.arithmetic import as_tensor, magnitude
-from ..core.cut import Cut, read_cut, shares
+from ..core.cut import Cut, read_cut, share_factors, shares
 from ..core.types import Operand, Shape
 from ..families import IDENTITY, ONE
 from ..families.family import Curve, Family, Operator
@@ -191,6 +191,17 @@ class Terms:
         terms: Results = {}
         portion = self._over(weight, denominator).to(job.dtype) if extreme and weight is not None else weight
         factor, live = self._factor(block, r, denominator, self.differentiates and not extreme)
+        if block.items is not None and block.cut is not None:
+            cut = block_cut(block.cut, job)
+            if family is not IDENTITY or not IN_BLOCK.known_below(magnitude(factor), _LARGEST):
+                share = shares(block.items, cut, IN_BLOCK)
+                factor, live = share * factor, _both(self._flags(share), live)
+            # Otherwise ψ is 1, so a share of 0 needs no gate, and with no mask the share is the whole gradient.
+            elif unmasked is not None:
+                factor = shares(block.items, cut.times(factor), IN_BLOCK)
+            else:
+                factors = share_factors(block.items, cut.times(factor), IN_BLOCK)
+                return {"target": torch.mul(*factors, out=into.get("target"))}
         kept = _both(unmasked if weights is None or weight is None else self._flags(weight), live)
         if self.of_weights:
             rho, live = family.formula(r, *parameters, IN_BLOCK)[0](), _both(live, unmasked)
@@ -253,14 +264,7 @@ class Terms:
                 factor = factor / (denominator * self.job.denominator_unit).to(r.dtype)
         elif denominator is not None and divides:
             factor = _in_range(r, factor / (denominator * self.job.denominator_unit))
-        if block.items is None or block.cut is None:
-            return factor, live
-        cut = block_cut(block.cut, self.job)
-        if self.job.family is IDENTITY and IN_BLOCK.known_below(magnitude(factor), _LARGEST):
-            # Here ψ is 1, so a share of 0 needs no gate.
-            return shares(block.items, cut.times(factor), IN_BLOCK), live
-        share = shares(block.items, cut, IN_BLOCK)
-        return share * factor, _both(self._flags(share), live)
+        return factor, live
 
 
 def block_cut(cut: Tensor, job: Job) -> Cut:

@@ -1,12 +1,16 @@
 """The eager selection for CPU tensors: find the window's ends in each row, and add up what lies between them."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from . import blocks, bracket
-from .cut import Boundary, conclude, value_dtype
+from .blocks import Side
+from .bracket import Found
+from .cut import SHRINK, Boundary, conclude, value_dtype
 from .radix import Places
 from .reference import select_torch
 from .scalars import Scalar, where
@@ -42,26 +46,33 @@ def _select(rows: Tensor, n: Scalar, window: Window, as_floats: bool = False) ->
     if length <= _SHORT_MAX and rows.numel() > DIRECT_MAX:
         # Torch would transpose a plain matrix on one thread.
         rows = rows[None].mT.contiguous().mT[0]
-    least = rows.amin(1, keepdim=True).to(value_dtype(rows))
-    zero = torch.zeros_like(least, dtype=torch.float64)
+    zero = torch.zeros((len(rows), 1), dtype=torch.float64, device="cpu")
+    least = functools.cache(lambda: rows.amin(1, keepdim=True).to(value_dtype(rows)))
 
     # An end at which no row drops anything is infinite, and needs no search.
     drops_low, drops_high = _any(kept.k + kept.dropped != n), _any(kept.dropped > 0)
-    has_low = drops_low or _any(least.isneginf())
     ends = (kept.dropped + 1, drops_high), (where(kept.last > 0, kept.last, 1), drops_low)
     ranks = [rank for rank, drops in ends if drops]
-    found = _find(rows, ranks, least) if ranks else []
+    # With one end and no mask, the search may add up the kept items on its way.
+    side: Side | None = None if len(ranks) != 1 or _any(n != length) else "above" if drops_low else "below"
+    found, total = _find(rows, ranks, least, side) if ranks else Found([])
+    # A total shows all items to be finite, which is all that is asked of the least.
+    lowest = least() if total is None else zero
+    has_low = drops_low or _any(lowest.isneginf())
     high = found[0] if drops_high else Places(zero + math.inf, zero, zero)
     if drops_low:
         low = found[-1]
     elif has_low:
-        low = blocks.places_of(rows, torch.full_like(least, -math.inf))
+        low = blocks.places_of(rows, torch.full_like(lowest, -math.inf))
     else:
         low = Places(zero - math.inf, zero + length, zero)
 
     between = (low.above - high.above - high.ties).clamp_(min=0)
-    sums = blocks.sums_between(rows, low.item, high.item, has_low, drops_high) if between.any() else (zero, zero)
-    columns = low.item.masked_fill(least.isnan(), math.nan), between, low.ties, *sums, *high
+    if total is not None:
+        sums = total, total * SHRINK
+    else:
+        sums = blocks.sums_between(rows, low.item, high.item, has_low, drops_high) if between.any() else (zero, zero)
+    columns = low.item.masked_fill(lowest.isnan(), math.nan), between, low.ties, *sums, *high
     return conclude(rows, Boundary(*map(float, columns)) if as_floats else Boundary(*columns), kept, length - n)
 
 
@@ -69,23 +80,22 @@ def _any(condition: bool | Tensor) -> bool:
     return bool(condition.any()) if isinstance(condition, Tensor) else condition
 
 
-def _find(rows: Tensor, ranks: list[Scalar], least: Tensor) -> list[Places]:
+def _find(rows: Tensor, ranks: list[Scalar], least: Callable[[], Tensor], side: Side | None) -> Found:
     """The items of one or two ascending ranks. A rank is one for all rows, or a column."""
     if len(ranks) == 2 and not _any(ranks[0] != ranks[1]):
-        return _find(rows, ranks[:1], least) * 2
+        return Found(_find(rows, ranks[:1], least, None).places * 2)
     length, is_large = rows.shape[1], rows.numel() > DIRECT_MAX
-    columns = (torch.zeros_like(least, dtype=torch.float64) + rank for rank in ranks)
+    columns = (torch.zeros((len(rows), 1), dtype=torch.float64, device="cpu") + rank for rank in ranks)
     if is_large and length >= _BRACKET_MIN:
         if _any(ranks[-1] > ranks[0] + 1):
-            return [bracket.find(rows, [rank], least)[0] for rank in columns]
-        return bracket.find(rows, list(columns), least)
-    is_short = is_large and length <= _SHORT_MAX
-    if is_short or isinstance(ranks[0], Tensor):
-        ascending = _sorted_side_by_side(rows) if is_short else rows.sort().values
+            return Found([bracket.find(rows, [rank], least).places[0] for rank in columns])
+        return bracket.find(rows, list(columns), least, side)
+    if is_large and length <= _SHORT_MAX:
+        ascending = _sorted_side_by_side(rows)
         items = [ascending.gather(1, (length - rank).long()) for rank in columns]
     else:
-        items = [blocks.item_of(rows, int(rank)) for rank in ranks]
-    return [blocks.places_of(rows, item.to(least.dtype)) for item in items]
+        items = [blocks.item_of(rows, rank if isinstance(rank, Tensor) else int(rank)) for rank in ranks]
+    return Found([blocks.places_of(rows, item.to(value_dtype(rows))) for item in items])
 
 
 def _sorted_side_by_side(rows: Tensor) -> Tensor:

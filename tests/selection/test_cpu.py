@@ -81,6 +81,28 @@ def test_rows_whose_bracket_stays_crowded_fall_back_alone(length, kept_fractions
         check_rows(select_cpu(items, count, window), by_sort, window)
 
 
+@pytest.mark.parametrize("window", [WORST_5_PERCENT, Trim(0.1), Trim(0.0, 0.3)], ids=str)
+@pytest.mark.parametrize("odd_item", [None, torch.nan, torch.inf, -torch.inf, 3e38, -3e38])
+def test_smooth_rows_are_added_up_while_their_bracket_is_emptied(window, odd_item):
+    items = make_items("random", 2**20).view(4, -1)
+    if odd_item is not None:
+        items[1, 1000:1002] = odd_item
+    with mock.patch.object(blocks, "_blocks", wraps=blocks._blocks) as passes:
+        result = select_cpu(items, None, window)
+    check_rows(result, [Sorted(row) for row in items], window)
+    if odd_item is None:
+        assert sum(call.args[0].shape == items.shape for call in passes.call_args_list) == 4
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [2, 700])
+def test_medians_that_lie_in_a_gap(rows, dtype):
+    length = 2 * (cpu.DIRECT_MAX // rows + 64)
+    items = make_items("random", rows * length, dtype).view(rows, length)
+    items[::2, ::2] += 100
+    check_rows(select_cpu(items, None, Median()), [Sorted(row) for row in items], Median())
+
+
 @pytest.mark.parametrize("length", [cpu.DIRECT_MAX + 2, LENGTH + 1])
 def test_a_median_between_two_runs_of_ties(length):
     items = torch.tensor([1.0, 3.0]).repeat(length // 2)
