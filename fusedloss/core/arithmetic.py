@@ -63,6 +63,10 @@ class Arithmetic:
         """`torch.where` on a condition. Unlike `blend`, it takes sides that are not finite."""
         return torch.where(condition, chosen, other)
 
+    def sign(self, x: Tensor) -> Tensor:
+        """`torch.sign`, except that NaN stays NaN."""
+        return x.sign() if self.known_below(x, math.inf) else x.sign() + x.detach().clamp(0, 0)
+
     def multiply_add(self, a: Tensor, b: Operand, c: Operand) -> Tensor:
         return a * b + c
 
@@ -118,6 +122,11 @@ def at_least(x: Operand, bound: float) -> Operand:
     return x.clamp(min=bound) if isinstance(x, Tensor) else max(x, bound)
 
 
+def scaled(x: Tensor, factor: Operand) -> Tensor:
+    """x · factor, which may be `x` itself."""
+    return x if type(factor) is float and factor == 1 else x * factor
+
+
 def magnitude(x: Operand) -> Operand:
     return x.abs() if isinstance(x, Tensor) else abs(x)
 
@@ -171,11 +180,6 @@ def log1p_square(r: Tensor, scale: Operand, b: Operand, u: Tensor, far: Tensor |
     rounded = 1 + u
     log = torch.where(far, base, rounded).log()
     return torch.where(far, power * log + (shift - as_tensor(r, b).log()), log + (u - (rounded - 1)) / rounded)
-
-
-def sign(x: Tensor) -> Tensor:
-    """`torch.sign`, except that NaN stays NaN."""
-    return x.sign() + x.detach().clamp(0, 0)
 
 
 def widest(device: torch.device) -> torch.dtype:

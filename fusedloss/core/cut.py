@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .arithmetic import Arithmetic, at_most
+from .arithmetic import Arithmetic, at_most, scaled
 from .types import Operand
 
 
@@ -54,5 +54,4 @@ def share_factors(items: Tensor, cut: Cut, ops: Arithmetic) -> tuple[Tensor, Ope
 
 def shares(items: Tensor, cut: Cut, ops: Arithmetic) -> Tensor:
     """Each item's weight in the result."""
-    share, factor = share_factors(items, cut, ops)
-    return share if type(factor) is float and factor == 1 else share * factor
+    return scaled(*share_factors(items, cut, ops))

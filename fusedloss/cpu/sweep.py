@@ -16,7 +16,7 @@ from ..problem.inputs import extent_of
 from ..problem.jobs import Early, Job, Operands, Output, Quantity, Results
 from . import blocks
 from .arithmetic import IN_BLOCK
-from .terms import Terms, block_cut, sum_to, total
+from .terms import Terms, block_cut, slice_sums, total
 
 # A total is a float, and any other sum a tensor with its output's extent.
 _Sums = dict[Quantity, Operand]
@@ -192,10 +192,7 @@ class Sweep:
         return sums
 
     def _sum(self, output: Output, terms: Tensor) -> Operand:
-        if output.quantity in self.totals:
-            return total(terms)
-        sums = sum_to(terms, output.extent)
-        return sums if math.isfinite(sums.sum().item()) else sum_to(terms.double(), output.extent)
+        return total(terms) if output.quantity in self.totals else slice_sums(terms, output.extent)
 
     def _left_range(self, sums: Operand, denominator: Operand | None) -> bool:
         """Whether a sum of the loss may have overflowed, or lost digits to underflow."""

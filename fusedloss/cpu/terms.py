@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from ..core.types import Operand, Shape
 from ..families import IDENTITY, ONE
 from ..families.family import Curve, Family, Operator
 from ..problem.jobs import NOT_GRADIENTS, Job, Operands, Output, Results
+from . import blocks
 from .arithmetic import BITS, IN_BLOCK
 from .vectors import Residuals
 
@@ -67,7 +68,9 @@ def _suits_an_operator(job: Job, o: Operands) -> bool:
         return False
     if o.items is not None or job.components or job.weights_dtype != job.dtype:
         return False
-    known = NOT_GRADIENTS if o.mask is None and o.weights is None else ("loss", "count")
+    known: tuple[str, ...] = NOT_GRADIENTS if o.mask is None and o.weights is None else ("loss", "count")
+    if o.mask is None and job.dtype == torch.float32:
+        known += ("samples", "sample_counts")
     return all(x.quantity in known or (x.quantity == "y_pred" and x.dtype == job.dtype) for x in job.outputs)
 
 
@@ -82,6 +85,8 @@ class Terms:
         self.samples = next((output for output in job.outputs if output.quantity == "samples"), None)
         # What ρ is multiplied by in a sample's sum, to keep that in range. A float32 sum can be widened instead.
         self.sample_unit = 2.0**-32 if job.dtype == torch.float64 else 1.0
+        # Few terms are quicker to multiply one by one than to sum in two stages.
+        self.sums_first = not careful and math.prod(job.shape) * job.dtype.itemsize > blocks.BLOCK_BYTES // 4
         self.screens = any(isinstance(x, Tensor) for x in operands.parameters)
         self.operator = job.family.operator if not careful and _suits_an_operator(job, operands) else None
 
@@ -135,13 +140,19 @@ class Terms:
             quantity = output.quantity
             if quantity in _VALUES:
                 term = operator.rho(*arguments)
+                if weight is not None and output.summed and self.sums_first:
+                    term = _summed_first(term, weight, (self.samples or output).extent)
+                if self.samples in outputs:
+                    terms |= self._of_samples(term, None)
                 if weight is not None:
-                    summed = term.mul_(weight).sum()
+                    term = term.mul_(weight) if self.samples is None else term * weight
+                    summed = term.sum()
                     is_clean = math.isfinite(summed.item())
-                    term = _gate(term, self._flags(weight)) if not is_clean else summed if output.is_total else term
+                    if not is_clean:
+                        term = _gate(term, self._flags(weight).to(BITS[term.dtype]))
+                    elif output.is_total:
+                        term = summed
                 terms[quantity] = _deliver(term, into.get(quantity))
-            elif quantity == "samples":
-                terms |= self._of_samples(terms["loss"], None)
             elif quantity == "y_pred":
                 gradient = into["y_pred"]
                 scale = as_tensor(block.y_pred, gain) if weight is None else weight * gain
@@ -153,9 +164,8 @@ class Terms:
         return terms
 
     def _flags(self, x: Tensor) -> Tensor:
-        """1 where `x` is not 0, for `_gate`. A bool's byte need not be 1: PIL's images store 255."""
-        flags = x.view(torch.uint8).clamp(max=1) if x.dtype == torch.bool else IN_BLOCK.indicator(torch.ne, x, 0)
-        return flags.to(self.bits)
+        """1 where `x` is not 0, for `_gate`."""
+        return (x if x.dtype == torch.bool else IN_BLOCK.indicator(torch.ne, x, 0)).to(self.bits)
 
     def _of_samples(self, rho: Tensor, unmasked: Tensor | None) -> Results:
         """The terms of the samples and, with a mask, of their counts, which are summed at the mask's own size."""
@@ -220,7 +230,8 @@ class Terms:
                 curve = _gated(curve, kept)
 
         gain: Operand | None
-        for quantity, _, _, _, summed in outputs:
+        for output in outputs:
+            quantity, summed = output.quantity, output.summed
             if quantity in ("count", "samples", "sample_counts"):
                 continue
             if quantity in _VALUES:
@@ -240,6 +251,8 @@ class Terms:
                 term = curve[2 + quantity if isinstance(quantity, int) else 1]()
                 if not term.dim():
                     term = term.expand_as(r)
+            if summed and gain is not None and self.sums_first:
+                term = _summed_first(term, gain, output.extent)
             out = into.get(quantity)
             if out is not None and gain is not None and job.holds_vectors(quantity):
                 terms[quantity] = residuals.gradient(term, gain, out)
@@ -291,9 +304,25 @@ def total(terms: Tensor) -> float:
     return result if math.isfinite(result) else terms.sum(dtype=torch.float64).item()
 
 
+def _summed_first(terms: Tensor, gain: Operand, extent: Shape) -> Tensor:
+    """Of terms that are to be multiplied by `gain` and summed to `extent`, the sums of those that share a gain."""
+    if isinstance(gain, Tensor) and gain.dim():
+        extent = tuple(map(max, extent, gain.shape))
+    is_long = math.prod(map(min, extent, terms.shape)) * 16 <= terms.numel()
+    return slice_sums(terms, extent).double() if is_long else terms
+
+
+def slice_sums(terms: Tensor, extent: Shape) -> Tensor:
+    """`sum_to`, again in float64 if that overflows."""
+    sums = sum_to(terms, extent)
+    return sums if math.isfinite(sums.sum().item()) else sum_to(terms.double(), extent)
+
+
 def sum_to(terms: Tensor, extent: Shape) -> Tensor:
     """Sum over the axes where `extent` is 1. One axis at a time is what keeps torch's sums accurate."""
     axes = [axis for axis, size in enumerate(terms.shape) if extent[axis] == 1 and size > 1]
-    for axis in sorted(axes, key=terms.size, reverse=True):
-        terms = terms.sum(axis, keepdim=True)
+    for axis in sorted(axes, key=lambda axis: (terms.shape[axis], axis), reverse=True):
+        # torch is slow to sum many very short rows.
+        is_short = terms.shape[axis] <= 4 and terms.stride(axis) == 1 and terms.numel() > 2**10
+        terms = reduce(torch.add, terms.split(1, axis)) if is_short else terms.sum(axis, keepdim=True)
     return terms

@@ -114,13 +114,18 @@ def _tame_curve(r: Tensor, log: Tensor, a: Operand, scale: Operand, wide: bool, 
 
     Only the CPU engine can know that. It may work in place, which would upset selective checkpointing in the reference.
     """
-    psi = once(lambda: ops.product(r, (log * ((a - 1) * log2e())).exp2_(), 1 / scale**2))
-    return (
-        lambda: (log * a).expm1_().mul_((1 - a) / a),
-        psi,
-        lambda: _alpha_slope(a, 1.0, 1 - a, log, (log * (a * log2e() / 2)).exp2_(), wide, ops),
-        lambda: ops.product(r, psi(), -1 / scale),
-    )
+    rho = once(lambda: (log * a).expm1_().mul_((1 - a) / a))
+    decay = once(lambda: (log * ((a - 1) * log2e())).exp2_())
+    psi = once(lambda: ops.product(r, decay(), 1 / scale**2))
+
+    def d_alpha() -> Tensor:
+        if wide:
+            return _alpha_slope(a, 1.0, 1 - a, log, (log * (a * log2e() / 2)).exp2_(), wide, ops)
+        # The second form above cancels near r = 0. But a likelihood adds the slope of log Z, which dwarfs that error.
+        line = ops.product(rho(), log - (1 + a) / a, 0.5, plus=0.5)
+        return line.sub_(decay(), alpha=0.5).add_(log, alpha=(1 - a) / a / 2)
+
+    return rho, psi, d_alpha, lambda: ops.product(r, psi(), -1 / scale)
 
 
 def _nudge(like: Tensor) -> float:

@@ -20,8 +20,8 @@ from ..core.arithmetic import (
     is_tame,
     largest,
     log1p_square,
+    scaled,
     select,
-    sign,
     smallest,
 )
 from ..core.types import Operand
@@ -36,18 +36,20 @@ def mse(r: Tensor, ops: Arithmetic) -> Curve:
 
 def l1(r: Tensor, ops: Arithmetic) -> Curve:
     """|r|, with ψ(0) = 0."""
-    return r.abs, lambda: sign(r)
+    return r.abs, lambda: ops.sign(r)
 
 
 def _huber_factors(r: Tensor, delta: Operand, ops: Arithmetic) -> Curve:
     """Huber's ρ / ψ, then ψ and ∂ρ/∂δ."""
-    psi = ops.clip(r, delta)
+    psi, is_bounded = ops.clip(r, delta), ops.known_below(delta, largest(r))
 
     def reach() -> Tensor:
-        finite = psi if ops.known_below(delta, largest(r)) else psi.clamp(-largest(r), largest(r))
-        return torch.add(r, finite, alpha=-0.5)
+        return torch.add(r, psi if is_bounded else psi.clamp(-largest(r), largest(r)), alpha=-0.5)
 
-    return reach, lambda: psi, lambda: torch.where(r.abs() <= delta, 0, r.abs() - delta)
+    def d_delta() -> Tensor:
+        return (r - psi).abs() if is_bounded else torch.where(r.abs() <= delta, 0, r.abs() - delta)
+
+    return reach, lambda: psi, d_delta
 
 
 def huber(r: Tensor, delta: Operand, ops: Arithmetic) -> Curve:
@@ -63,7 +65,7 @@ def smooth_l1(r: Tensor, beta: Operand, ops: Arithmetic) -> Curve:
     sharp = beta < smallest(r)
     psi = clipped / select(r, sharp, 1.0, beta)
     if not ops.known_never(sharp):
-        psi = select(r, sharp, sign(r), psi)
+        psi = select(r, sharp, ops.sign(r), psi)
     return lambda: psi * torch.add(r, clipped, alpha=-0.5), lambda: psi, lambda: -0.5 * psi * psi
 
 
@@ -78,7 +80,7 @@ def pseudo_huber(r: Tensor, delta: Operand, ops: Arithmetic) -> Curve:
         tangent = sine / (1 + cosine)
         return r * tangent * tangent * sine
 
-    return lambda: psi / (1 + cosine) * r, lambda: psi, d_delta
+    return lambda: ops.over_temporary(psi, 1 + cosine) * r, lambda: psi, d_delta
 
 
 def cauchy(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
@@ -111,16 +113,19 @@ def cauchy(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
 def tukey_biweight(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
     """c²/6 · (1 - v³) with v = 1 - (r/c)² up to c, then constant. Both differences are factored, so neither cancels."""
     clipped = ops.clip(r, c)
-    # Near either threshold one of these factors is small, and its subtraction is exact. Halved, neither overflows.
-    half = c / 2
-    v = (ops.multiply_add(clipped, -0.5, half) / half) * (ops.multiply_add(clipped, 0.5, half) / half)
-    square = v * v
+    # Near either threshold one of v's factors is small, and its subtraction is exact. Halved, neither overflows.
+    if is_tame(c):
+        v = ops.product(c - clipped, c + clipped, 1 / c**2)
+    else:
+        v = (ops.multiply_add(clipped, -0.5, c / 2) / (c / 2)) * (ops.multiply_add(clipped, 0.5, c / 2) / (c / 2))
+    damped = clipped * v
+    psi = damped * v
 
     def d_c() -> Tensor:
         y = clipped / c
         return clipped * y * y * y * (v * (2 / 3) + 1 / 3)
 
-    return lambda: ops.multiply_add(square + v, 1 / 6, 1 / 6) * clipped * clipped, lambda: clipped * square, d_c
+    return lambda: ops.product(clipped + damped + psi, clipped, 1 / 6), lambda: psi, d_c
 
 
 def barron(r: Tensor, alpha: Operand, scale: Operand, ops: Arithmetic) -> Curve:
@@ -131,31 +136,34 @@ def barron(r: Tensor, alpha: Operand, scale: Operand, ops: Arithmetic) -> Curve:
 def barron_likelihood(r: Tensor, alpha: Operand, scale: Operand, offset: Operand, ops: Arithmetic) -> Curve:
     """Barron's ρ for α in [0, 2] plus an offset, which the adaptive loss sets to log(scale) + log Z(α)."""
     rho, *slopes = barron_curve(r, alpha, scale, wide=False, ops=ops)
-    return lambda: rho() + offset, *slopes, lambda: torch.ones_like(r)
+    return lambda: rho() + offset, *slopes, lambda: as_tensor(r, 1.0)
 
 
 def log_cosh(r: Tensor, scale: Operand, ops: Arithmetic) -> Curve:
     """log cosh(scale · r), which is (scale · r)²/2 near 0 and a straight line from 20 on."""
-    x = r * scale
+    x = scaled(r, scale)
     size = x.abs()
-    curved = size.clamp(max=20)
+    curved = size if ops.known_below(size, 20) else size.clamp(max=20)
     rise = ops.expm1(curved)
+    # cosh - 1, which leaves sinh when it is taken from `rise`.
+    bend = rise * ops.over_temporary(rise, ops.multiply_add(rise, 2.0, 2.0))
 
     def rho() -> Tensor:
-        return (rise * (rise / ops.multiply_add(rise, 2.0, 2.0))).log1p() + (size - curved)
+        return bend.log1p() if curved is size else bend.log1p() + (size - curved)
 
     def tanh() -> Tensor:
-        if ops.differentiable:
-            return x.tanh()
         # torch's own takes three times as long as the exponential that is already there.
-        doubled = rise * (rise + 2)
-        return (doubled / (doubled + 2)).copysign(x)
+        return x.tanh() if ops.differentiable else ops.over_temporary(rise - bend, 1 + bend).copysign_(x)
 
-    return rho, lambda: tanh() * scale, lambda: tanh() * r
+    return rho, lambda: scaled(tanh(), scale), lambda: tanh() * r
 
 
 def charbonnier(r: Tensor, eps: Operand, ops: Arithmetic) -> Curve:
     """√(r² + eps²), with no overflow or underflow in the squares."""
+    if is_tame(eps) and ops.known_below(square := ops.product(r, r, 1.0, plus=eps**2), TAME**2):
+        root = square.sqrt_()
+        return lambda: root, lambda: r / root, lambda: eps / root
+
     y = ops.clip(r / eps, FAR)
     cosine = ops.multiply_add(y, y, 1.0).rsqrt()
 
@@ -182,8 +190,9 @@ def _finite_where_free(r: Tensor, level: Operand, ops: Arithmetic) -> Tensor:
 
 def quantile(r: Tensor, level: Operand, ops: Arithmetic) -> Curve:
     """max(q·r, (q - 1)·r), with ψ(0) = q - 1/2."""
-    psi = ops.multiply_add(sign(r) - 1, 0.5, level)
-    return lambda: (psi * _finite_where_free(r, level, ops)).abs(), lambda: psi, lambda: r
+    psi = ops.multiply_add(ops.sign(r) - 1, 0.5, level)
+    # Adding 0 turns -0 into 0.
+    return lambda: ops.multiply_add(psi, _finite_where_free(r, level, ops), 0.0), lambda: psi, lambda: r
 
 
 def expectile(r: Tensor, level: Operand, ops: Arithmetic) -> Curve:

@@ -69,5 +69,5 @@ OPERATORS = {
     # A condition as 0 or 1.
     "number": Operator("{0}.to(r.dtype)", "tl.where({0}, 1.0, 0.0).to(r.dtype)", 1),
     # The first operand times the sign of the second, where the sign of NaN is NaN.
-    "times_sign": Operator("{0} * sign({1})", "times_sign({0}, {1})"),
+    "times_sign": Operator("{0} * ops.sign({1})", "times_sign({0}, {1})"),
 }

@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ...core.arithmetic import Arithmetic, as_tensor, sign
+from ...core.arithmetic import Arithmetic, as_tensor
 from ...core.types import Operand
 from ..family import Curve
 from .graph import RESIDUAL, Node, Program, needed_for, varying
@@ -83,7 +83,7 @@ def _torch_body(program: Program, in_block: bool) -> list[str]:
 
 def _defined(program: Program, block_dtype: torch.dtype | None = None) -> Callable[..., Curve]:
     """The reference's formula, or that of the CPU engine for one dtype, whose constants are made only once."""
-    names: dict[str, object] = {"torch": torch, "as_tensor": as_tensor, "sign": sign}
+    names: dict[str, object] = {"torch": torch, "as_tensor": as_tensor}
     for node, (operator, _, text) in enumerate(program.steps):
         if block_dtype is not None and operator == "constant":
             names[_name(program, node)] = torch.tensor(float(text), dtype=block_dtype, device="cpu")
