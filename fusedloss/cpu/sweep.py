@@ -12,6 +12,7 @@ from ..core.arithmetic import as_tensor, at_least, divide
 from ..core.cut import shares
 from ..core.hints import Hint, same
 from ..core.types import Operand, Shape
+from ..families import IDENTITY
 from ..problem.inputs import extent_of
 from ..problem.jobs import Early, Job, Operands, Output, Quantity, Results
 from . import blocks
@@ -163,8 +164,9 @@ class Sweep:
         if job.components:
             room = min(room, room * _BLOCKS_OF_VECTORS // job.components)
         elif not self.terms.screens:
-            # With no tensor among the parameters there are few enough temporaries for larger blocks.
-            room *= 2
+            # With no tensor among the parameters there are few enough temporaries for larger blocks. Ranked values
+            # have the fewest.
+            room *= 4 if job.family is IDENTITY else 2
         summed, sums = [output for output in outputs if output.summed], _Sums()
         for quantity, _, extent, _, _ in summed:
             sums[quantity] = 0.0 if quantity in self.totals else torch.zeros(extent, dtype=torch.float64, device="cpu")

@@ -46,7 +46,7 @@ def find(rows: Tensor, ranks: list[Tensor], least: Callable[[], Tensor], side: S
         if suspects_ties:
             bracket.close_on_ties()
         # The longer this goes on, the more items are worth taking out. A few stragglers are not worth a pass over all.
-        is_crowded = bracket.sizes() > min(length / 8, 64) + length * min(step**2, 12) / 768
+        is_crowded = bracket.sizes() > min(length / 8, 64) + length * min(step, 3) / 192
         if step <= _AIMED:
             # Until the extremes are known, such a bracket takes NaN and -inf to be inside it.
             is_crowded |= bracket.low.isneginf()
@@ -117,6 +117,8 @@ class _Bracket:
         goal = odds(self.rank - 0.5)
         places = (sample_size * torch.cat([goal - _REACH, goal, goal + _REACH], 1).sigmoid()).long()
         larger, item, smaller = self.drawn.topk(int(places.max()) + 1).values.gather(1, places).split(1, 1)
+        if self.rank.max() <= min(length / 256, 2 * sample_size):
+            item = self._just_below_a_high_rank()
         yield item.nan_to_num(0, math.inf, -math.inf)
         first, first_odds = self.pivot, odds(self.count)
         yield towards(goal, (smaller - larger) / (2 * _REACH))
@@ -124,6 +126,12 @@ class _Bracket:
         excess = shortfall / 5 + shortfall.sign() * (4 * shortfall.abs().sqrt() + 16)
         slope = (self.pivot - first) / (odds(self.count) - first_odds)
         yield towards(odds((self.rank + excess).clamp_(0, length)), slope)
+
+    def _just_below_a_high_rank(self) -> Tensor:
+        """A sample misses the few largest items. But nearly each of those is the largest of its own group of 32."""
+        groups = self.rows.shape[1] // 32
+        maxima = self.rows[:, : 32 * groups].unflatten(1, (32, groups)).amax(1).to(self.high.dtype)
+        return blocks.item_of(maxima, self.rank).nextafter(self.low)
 
     def guess(self, least: Tensor, from_sample: bool) -> Tensor:
         """A pivot: a sampled item while the bracket is wide, and after that a value in proportion to the counts."""

@@ -7,7 +7,7 @@ import torch
 
 from bench.suite.timing import weigh
 from fusedloss.functional import cvar
-from fusedloss.selection import Median, Trim, blocks, bracket, cpu, select_cpu, select_torch
+from fusedloss.selection import Median, Tail, Trim, blocks, bracket, cpu, select_cpu, select_torch
 
 from .data import (
     DTYPES,
@@ -92,6 +92,15 @@ def test_smooth_rows_are_added_up_while_their_bracket_is_emptied(window, odd_ite
     check_rows(result, [Sorted(row) for row in items], window)
     if odd_item is None:
         assert sum(call.args[0].shape == items.shape for call in passes.call_args_list) == 4
+
+
+@pytest.mark.parametrize("k", [1, 30, 200])
+def test_a_few_largest_items_take_one_count(k):
+    items, window = make_items("random", 2**20).view(4, -1), Tail(None, k, exact=False, mean=True)
+    with mock.patch.object(blocks, "_blocks", wraps=blocks._blocks) as passes:
+        result = select_cpu(items, None, window)
+    check_rows(result, [Sorted(row) for row in items], window)
+    assert sum(call.args[0].shape == items.shape for call in passes.call_args_list) == 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
