@@ -43,7 +43,10 @@ def _contest(case: Case, device: torch.device) -> Contest:
         # A small case is cut too, so that the sanitizers see the chunks.
         ours = chunks.trying(min(TRIALS[case.loss], case.elements // 4))(ours)
     forms = tuned.forms(family, *parameters(family).values())
-    if family == "huber":
+    if case.dtype == "float16":
+        # A plain sum would overflow, and the gradient of torch's own mean underflows.
+        forms = {"eager/textbook": forms["eager/textbook"]}
+    elif family == "huber":
         forms = {"eager/torch": F.huber_loss}
     rivals = {name: partial(_after_linear, loss) for name, loss in forms.items()}
     return Contest((*variables, draw.normal(rows, outputs)), {"ours": ours, **rivals}, variables, streams=False)

@@ -44,9 +44,10 @@ def _contest(case: Case, device: torch.device) -> Contest:
     length, axis = VECTORS[case.loss]
     shape = (case.elements // length, length) if axis == -1 else image_shape(case.elements, 4, length)
     y_pred, target, _ = draw_inputs(case, device, shape)
-    norms = {"vector_norm": _by_vector_norm, "squares": _by_squares} | (
-        {"products": _by_products} if axis == -1 else {}
-    )
+    norms = {"vector_norm": _by_vector_norm}
+    # In half precision some vectors are exact hits.
+    if case.dtype == "float32":
+        norms |= {"squares": _by_squares} | ({"products": _by_products} if axis == -1 else {})
 
     def eager(form: str, y_pred: Tensor, target: Tensor) -> Tensor:
         norm = norms[form](axis, y_pred, target)

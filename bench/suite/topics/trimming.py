@@ -82,7 +82,7 @@ def _tails(case: Case, device: torch.device) -> Contest:
 
 def _within_sample(case: Case, device: torch.device) -> Contest:
     require_selection(device)
-    y_pred, target, _ = draw_inputs(case, device, _shape(case))
+    y_pred, target, _ = draw_inputs(case, device, (1, *_shape(case))[-2:])
 
     def eager(y_pred: Tensor, target: Tensor) -> Tensor:
         return _trimmed_by_topk(F.huber_loss(y_pred, target, reduction="none")).mean()
