@@ -8,6 +8,9 @@ import pytest
 import torch
 
 from fusedloss.catalog import FAMILIES
+from fusedloss.families import BARRON_LIKELIHOOD
+from fusedloss.features import plain
+from fusedloss.problem.inputs import Inputs
 
 from .families import INF, TEXTBOOK, loss, module, names
 
@@ -116,6 +119,21 @@ def test_moderate_residuals_alone(family, parameters):
         slopes.append(torch.stack(torch.autograd.grad(loss(family, x * 0, x, *variables), variables)))
     found |= dict(zip(names(family), zip(*slopes, strict=True), strict=True))
     assert check(family, r, parameters, {name: torch.stack(tuple(x)) for name, x in found.items()}) > 50
+
+
+@pytest.mark.parametrize("scale", [1e-6, 0.7, 3e5])
+@pytest.mark.parametrize("alpha", [0.125, 0.3, 1.0, 1.9, 1.999998])
+def test_the_adaptive_slope_for_moderate_residuals_alone(alpha, scale):
+    """There the CPU engine has a closed form, whose error is small only beside the slope of log Z."""
+    r = residuals("barron", (alpha, scale), torch.float32).cpu()
+    r = r[r.abs() < 1e5 * scale]
+    variables = [torch.full_like(r, x, requires_grad=True) for x in (alpha, scale, 0.0)]
+    inputs = Inputs(torch.zeros_like(r), r, parameters=tuple(variables))
+    slopes = torch.autograd.grad(plain.loss(BARRON_LIKELIHOOD, inputs, "sum", None, "auto"), variables[0])[0]
+    rounded = tuple(x[0].item() for x in variables[:2])
+    for x, slope in zip(r.tolist(), slopes.tolist(), strict=True):
+        expected = exact("barron", x, rounded)[2]
+        assert abs(slope - expected) <= 2e-6 + expected * bound("adaptive", "alpha", x, rounded, r.dtype), x
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

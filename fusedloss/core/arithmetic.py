@@ -39,9 +39,9 @@ class Arithmetic:
         """True only if all of `x` is below `limit`, so that the care for larger values can be skipped."""
         return not isinstance(x, Tensor) and x < limit
 
-    def known_within(self, x: Tensor, low: float, high: float) -> bool:
+    def known_within(self, x: Operand, low: float, high: float) -> bool:
         """True only if all of `x` lies in this closed interval, and so none of it is NaN."""
-        return False
+        return not isinstance(x, Tensor) and low <= x <= high
 
     def known_never(self, condition: Tensor | bool) -> bool:
         """True only if a condition on the parameters holds nowhere."""

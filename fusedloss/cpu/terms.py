@@ -14,7 +14,7 @@ from ..families import IDENTITY, ONE
 from ..families.family import Curve, Family, Operator
 from ..problem.jobs import NOT_GRADIENTS, Job, Operands, Output, Results
 from . import blocks
-from .arithmetic import BITS, IN_BLOCK
+from .arithmetic import BITS, IN_BLOCK, gate
 from .vectors import Residuals
 
 _NO_REDUCTION = 0
@@ -23,22 +23,17 @@ _VALUES = "loss", "items"
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def _gate(x: Tensor, flags: Tensor) -> Tensor:
-    """`x` where the integer `flags` is 1 and 0 elsewhere, whatever it holds. It is 15 times faster than `where`."""
-    return (x.view(flags.dtype) * flags).view(x.dtype)
-
-
 def _curve(family: Family, r: Tensor, parameters: Sequence[Operand], kept: Tensor | None) -> Curve:
     """A formula's results, which are finite at each dropped element, so that it can be multiplied by 0."""
     if kept is None or family is ONE:
         return family.formula(r, *parameters, IN_BLOCK)
     if family.finite_at_zero:
-        return family.formula(_gate(r, kept), *parameters, IN_BLOCK)
+        return family.formula(gate(r, kept), *parameters, IN_BLOCK)
     return _gated(family.formula(r, *parameters, IN_BLOCK), kept)
 
 
 def _gated(curve: Curve, kept: Tensor) -> Curve:
-    return tuple(partial(lambda part: _gate(part(), kept), part) for part in curve)
+    return tuple(partial(lambda part: gate(part(), kept), part) for part in curve)
 
 
 def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -97,7 +92,7 @@ class Terms:
         # `weight` is mask · weights, or None for 1.
         weight = weights
         if unmasked is not None:
-            weight = unmasked.to(job.dtype) if weights is None else _gate(weights, unmasked.to(BITS[weights.dtype]))
+            weight = unmasked.to(job.dtype) if weights is None else gate(weights, unmasked.to(BITS[weights.dtype]))
         if block.target is None:
             assert weight is not None
             return {"loss": self._over(weight, denominator) if self.careful else _dense(weight)}
@@ -149,7 +144,7 @@ class Terms:
                     summed = term.sum()
                     is_clean = math.isfinite(summed.item())
                     if not is_clean:
-                        term = _gate(term, self._flags(weight).to(BITS[term.dtype]))
+                        term = gate(term, self._flags(weight).to(BITS[term.dtype]))
                     elif output.is_total:
                         term = summed
                 terms[quantity] = _deliver(term, into.get(quantity))
@@ -160,11 +155,11 @@ class Terms:
                 # Where ρ is finite, so is ψ.
                 is_clean = is_clean and type(gain) is float and math.isfinite(gain)
                 if weight is not None and not is_clean and not math.isfinite(gradient.sum().item()):
-                    gradient.copy_(_gate(gradient, self._flags(weight)))
+                    gradient.copy_(gate(gradient, self._flags(weight)))
         return terms
 
     def _flags(self, x: Tensor) -> Tensor:
-        """1 where `x` is not 0, for `_gate`."""
+        """1 where `x` is not 0, for `gate`."""
         return (x if x.dtype == torch.bool else IN_BLOCK.indicator(torch.ne, x, 0)).to(self.bits)
 
     def _of_samples(self, rho: Tensor, unmasked: Tensor | None) -> Results:
@@ -175,7 +170,7 @@ class Terms:
             return {"samples": term}
         extent = self.samples.extent
         repeats = math.prod(n // m for n, m, kept in zip(rho.shape, unmasked.shape, extent, strict=True) if kept == 1)
-        return {"samples": _gate(term, unmasked), "sample_counts": sum_to(unmasked.to(rho.dtype), extent) * repeats}
+        return {"samples": gate(term, unmasked), "sample_counts": sum_to(unmasked.to(rho.dtype), extent) * repeats}
 
     def _from_formula(
         self,
@@ -192,7 +187,7 @@ class Terms:
         job, family, weights = self.job, self.job.family, block.weights
         r, parameters = block.target, block.parameters
         if block.y_pred is not None and job.components:
-            residuals = Residuals(block.y_pred, block.target)
+            residuals = Residuals(block.y_pred, block.target, unmasked)
             r = residuals.norm
         elif block.y_pred is not None:
             r = block.target - block.y_pred
@@ -247,7 +242,7 @@ class Terms:
                 bounded = type(gain) is float and math.isfinite(gain) and live is None
                 gain = gain if portion is None else portion * gain
                 if kept is not None and not bounded and isinstance(gain, Tensor):
-                    gain = _gate(gain, kept)
+                    gain = gate(gain, kept)
                 term = curve[2 + quantity if isinstance(quantity, int) else 1]()
                 if not term.dim():
                     term = term.expand_as(r)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..core.arithmetic import as_tensor
 from ..core.types import Operand
 from ..core.vectors import polar
+from .arithmetic import IN_BLOCK, gate
 
 # Up to this many components are taken one at a time, if they lie apart or if they lie side by side. Taken together,
 # the first kind would move between the threads' caches, and the second would give torch very short inner loops.
@@ -21,26 +22,45 @@ _LEAST, _MOST = 2.0**-40, 2.0**24
 class Residuals:
     """The differences of two blocks whose last axis holds vectors, and their `norm`."""
 
-    def __init__(self, y_pred: Tensor, target: Tensor) -> None:
+    def __init__(self, y_pred: Tensor, target: Tensor, unmasked: Tensor | None) -> None:
+        """`unmasked` holds flags for `gate`, one for each vector."""
         if y_pred.shape != target.shape:
             y_pred, target = torch.broadcast_tensors(y_pred, target)
         length, is_adjacent = y_pred.shape[-1], y_pred.stride(-1) == 1
         self._is_split = length <= (_MOST_ADJACENT if is_adjacent else _MOST_APART)
         self._parts = list(map(torch.sub, self._split(target), self._split(y_pred)))
-        first = self._parts[0]
+        self._are_directions = False
+        squares, least, most = self._squares()
+        if not most < _MOST**2 and unmasked is not None:
+            # Most likely that is a hole in the target, which the mask covers.
+            self._parts = [gate(part, unmasked if self._is_split else unmasked[..., None]) for part in self._parts]
+            squares, least, most = self._squares()
+        if most < _MOST**2 and least > _LEAST**2:
+            self.norm = self._divisor = squares.sqrt_()
+        elif most < _MOST**2 and self._are_hits(is_small := IN_BLOCK.indicator(torch.le, squares, _LEAST**2)):
+            self._divisor = squares.add_(is_small).sqrt_()
+            self.norm = self._divisor - is_small
+        else:
+            self.norm = self._normalize()
+
+    def _squares(self) -> tuple[Tensor, float, float]:
+        """Each vector's sum of squares, and the least and the greatest of those."""
+        first, *others = self._parts
         if self._is_split:
             squares = first * first
-            for part in self._parts[1:]:
+            for part in others:
                 squares.addcmul_(part, part)
-            self.norm = squares.sqrt_()
-        elif first.stride(-1) == 1 and length <= _MOST_FOR_VECTOR_NORM:
-            self.norm = torch.linalg.vector_norm(first, dim=-1)
+        elif first.stride(-1) == 1 and first.shape[-1] <= _MOST_FOR_VECTOR_NORM:
+            squares = torch.linalg.vector_norm(first, dim=-1).square_()
         else:
-            self.norm = (first * first).sum(-1).sqrt_()
-        self._are_directions = False
-        least, most = self.norm.aminmax()
-        if not _LEAST < least.item() <= most.item() < _MOST:
-            self.norm = self._normalize()
+            squares = (first * first).sum(-1)
+        least, most = squares.aminmax()
+        return squares, least.item(), most.item()
+
+    def _are_hits(self, chosen: Tensor) -> bool:
+        """Whether the vectors that an indicator picks are exactly 0."""
+        chosen = chosen if self._is_split else chosen[..., None]
+        return all(IN_BLOCK.known_within(part * chosen, 0, 0) for part in self._parts)
 
     def _split(self, vectors: Tensor) -> tuple[Tensor, ...]:
         return vectors.unbind(-1) if self._is_split else (vectors,)
@@ -59,9 +79,9 @@ class Residuals:
         if self._are_directions:
             factor = psi * gain
         elif isinstance(gain, Tensor):
-            factor = (psi * gain).div_(self.norm)
+            factor = (psi * gain).div_(self._divisor)
         else:
-            factor = torch.addcdiv(as_tensor(psi, 0.0), psi, self.norm, value=gain)
+            factor = torch.addcdiv(as_tensor(psi, 0.0), psi, self._divisor, value=gain)
         if not math.isfinite(factor.sum().item()):
             # The quotient may have overflowed. And an exact hit has no direction, while its slope need not be finite.
             if not self._are_directions:

@@ -34,7 +34,6 @@ from ..core.arithmetic import (
     Arithmetic,
     at_least,
     at_most,
-    is_tame,
     largest,
     log1p_square,
     log2e,
@@ -48,6 +47,11 @@ from .family import Curve, once
 
 def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Arithmetic) -> Curve:
     """ρ and its slopes by r, α and the scale."""
+    if _are_tame(alpha, scale, ops):
+        u = ops.product(r, r, 1 / ((2 - alpha) * scale**2))
+        if ops.known_below(u, TAME**2):
+            return _tame_curve(r, u.log1p_(), alpha / 2, scale, wide, ops)
+
     alpha = at_least(at_most(alpha, 1e30), -1e30)
     a, quadratic = alpha / 2, alpha == 2
     b = select(r, quadratic, 1.0, magnitude(alpha - 2))
@@ -55,11 +59,6 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
     stretch = select(r, magnitude(a) > 1, magnitude(a), 1.0) if stretched else 1.0
     # The exponents in E and in ψ, over the gap.
     rate, psi_rate = select(r, quadratic, 0.0, a / stretch), select(r, quadratic, 0.0, (a - 0.5) / stretch)
-
-    if is_tame(scale) and is_tame(b) and -1 <= a < 1 and magnitude(a) >= 1 / 16:
-        u = ops.product(r, r, 1 / (b * scale**2))
-        if ops.known_below(u, TAME**2):
-            return _tame_curve(r, u.log1p_(), a, scale, wide, ops)
 
     x = r / scale
     u = ops.product(x, x, 1 / b)
@@ -109,6 +108,12 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
     return rho, psi, d_alpha, d_scale
 
 
+def _are_tame(alpha: Operand, scale: Operand, ops: Arithmetic) -> bool:
+    """Whether the scale is of ordinary size, and α between -2 and 2 but not near 0."""
+    is_gentle = ops.known_within(alpha, 1 / 8, 2 - 1 / TAME) or ops.known_within(alpha, -2, -1 / 8)
+    return is_gentle and ops.known_within(scale, 1 / TAME, TAME)
+
+
 def _tame_curve(r: Tensor, log: Tensor, a: Operand, scale: Operand, wide: bool, ops: Arithmetic) -> Curve:
     """The same from L, where nothing can leave the range and α is not near 0. That saves half the operations.
 
@@ -122,8 +127,8 @@ def _tame_curve(r: Tensor, log: Tensor, a: Operand, scale: Operand, wide: bool, 
         if wide:
             return _alpha_slope(a, 1.0, 1 - a, log, (log * (a * log2e() / 2)).exp2_(), wide, ops)
         # The second form above cancels near r = 0. But a likelihood adds the slope of log Z, which dwarfs that error.
-        line = ops.product(rho(), log - (1 + a) / a, 0.5, plus=0.5)
-        return line.sub_(decay(), alpha=0.5).add_(log, alpha=(1 - a) / a / 2)
+        line = ops.product(rho(), log - (1 + a) / a, 0.5, plus=0.5).sub_(decay(), alpha=0.5)
+        return ops.multiply_add(log, (1 - a) / a / 2, line)
 
     return rho, psi, d_alpha, lambda: ops.product(r, psi(), -1 / scale)
 

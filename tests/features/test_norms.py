@@ -138,6 +138,15 @@ def test_infinite_components_give_the_limits_and_nan_spreads(length, backend):
     )
 
 
+@pytest.mark.parametrize("length", [2, 8, 40])
+@pytest.mark.parametrize("odd", [0.0, 1e-30, 1e30, math.nan])
+def test_ordinary_vectors_beside_hits_and_masked_holes(odd, length, engine):
+    y_pred, target = torch.zeros(6, length), torch.randn(6, length)
+    target[0], target[1, 0], target[2] = 0, math.nan, odd
+    criterion = NormLoss(WeightedL1Loss(), reduction="none", backend=engine)
+    assert_matches_reference(criterion, y_pred, target, torch.arange(6) != 1)
+
+
 def test_a_long_sum_of_equal_squares_does_not_drift(backend):
     target = torch.full((1, 5000, 4), 1.1)
     found = NormLoss(WeightedL1Loss(), 1, backend=backend)(torch.zeros_like(target), target)
