@@ -188,6 +188,15 @@ def test_the_torch_operators_that_the_cpu_engine_borrows(family, parameters, dty
     torch.testing.assert_close((rho[:64], psi[:64]), (curves.rho(edges), curves.psi(edges)), equal_nan=True)
 
 
+@pytest.mark.parametrize(("dtype", "r"), [(torch.float32, 1e38), (torch.float64, 1e308)], ids=str)
+def test_a_mean_of_many_huge_slopes_is_finite(dtype, r):
+    target = torch.full((2, 2**16), r, dtype=dtype, device="cpu")
+    delta = torch.ones(2, 1, dtype=dtype, device="cpu", requires_grad=True)
+    value = loss("huber", torch.zeros_like(target), target, delta, weights=torch.full_like(delta, 0.25).detach())
+    found = torch.cat([value[None], *torch.autograd.grad(value, delta)[0]])
+    torch.testing.assert_close(found, target.new_tensor([r, r / 2, r / 2]), rtol=1e-5, atol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("weighted", [False, True])
 def test_sums_over_axes_that_are_not_neighbours(weighted, backend):

@@ -164,9 +164,9 @@ class Sweep:
         if job.components:
             room = min(room, room * _BLOCKS_OF_VECTORS // job.components)
         elif not self.terms.screens:
-            # With no tensor among the parameters there are few enough temporaries for larger blocks. Ranked values
-            # have the fewest.
-            room *= 4 if job.family is IDENTITY else 2
+            # With no tensor among the parameters there are few enough temporaries for larger blocks. Values that are
+            # ranked as they are given have the fewest.
+            room *= 4 if job.family is IDENTITY and operands.mask is None else 2
         summed, sums = [output for output in outputs if output.summed], _Sums()
         for quantity, _, extent, _, _ in summed:
             sums[quantity] = 0.0 if quantity in self.totals else torch.zeros(extent, dtype=torch.float64, device="cpu")

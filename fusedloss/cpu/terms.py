@@ -80,13 +80,14 @@ class Terms:
         self.samples = next((output for output in job.outputs if output.quantity == "samples"), None)
         # What ρ is multiplied by in a sample's sum, to keep that in range. A float32 sum can be widened instead.
         self.sample_unit = 2.0**-32 if job.dtype == torch.float64 else 1.0
-        # Few terms are quicker to multiply one by one than to sum in two stages.
-        self.sums_first = not careful and math.prod(job.shape) * job.dtype.itemsize > blocks.BLOCK_BYTES // 4
+        # Summing terms before they are multiplied pays only for many. In float64 nothing could rescue an overflow.
+        is_large = math.prod(job.shape) > blocks.BLOCK_BYTES // 16
+        self.sums_first = is_large and job.dtype == torch.float32 and not careful
         self.screens = any(isinstance(x, Tensor) for x in operands.parameters)
         self.operator = job.family.operator if not careful and _suits_an_operator(job, operands) else None
 
     def __call__(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
-        """Each output's terms, in a tensor of the block's shape. That is its entry in `into`, if it has one."""
+        """Each output's terms, or partial sums of them. They are its entry in `into`, if it has one."""
         job, weights, denominator = self.job, block.weights, block.denominator
         unmasked = None if block.mask is None else self._flags(block.mask)
         # `weight` is mask · weights, or None for 1.

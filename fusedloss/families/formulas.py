@@ -160,7 +160,7 @@ def log_cosh(r: Tensor, scale: Operand, ops: Arithmetic) -> Curve:
 
 def charbonnier(r: Tensor, eps: Operand, ops: Arithmetic) -> Curve:
     """√(r² + eps²), with no overflow or underflow in the squares."""
-    if is_tame(eps) and ops.known_below(square := ops.product(r, r, 1.0, plus=eps**2), TAME**2):
+    if is_tame(eps) and ops.known_below(square := ops.multiply_add(r, r, eps**2), TAME**2):
         root = square.sqrt_()
         return lambda: root, lambda: r / root, lambda: eps / root
 
