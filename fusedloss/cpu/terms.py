@@ -245,7 +245,7 @@ class Terms:
                 if kept is not None and not bounded and isinstance(gain, Tensor):
                     gain = gate(gain, kept)
                 term = curve[2 + quantity if isinstance(quantity, int) else 1]()
-                if not term.dim():
+                if term.shape != r.shape:
                     term = term.expand_as(r)
             if summed and gain is not None and self.sums_first:
                 term = _summed_first(term, gain, output.extent)

@@ -136,7 +136,7 @@ def barron(r: Tensor, alpha: Operand, scale: Operand, ops: Arithmetic) -> Curve:
 def barron_likelihood(r: Tensor, alpha: Operand, scale: Operand, offset: Operand, ops: Arithmetic) -> Curve:
     """Barron's ρ for α in [0, 2] plus an offset, which the adaptive loss sets to log(scale) + log Z(α)."""
     rho, *slopes = barron_curve(r, alpha, scale, wide=False, ops=ops)
-    return lambda: rho() + offset, *slopes, lambda: as_tensor(r, 1.0)
+    return lambda: rho() + offset, *slopes, lambda: as_tensor(r, 1.0).expand_as(r)
 
 
 def log_cosh(r: Tensor, scale: Operand, ops: Arithmetic) -> Curve:

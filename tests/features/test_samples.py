@@ -30,6 +30,18 @@ def test_samples_are_unweighted_means_and_change_nothing_else(family, backend):
     assert not samples.requires_grad and samples[3] == 0 < samples[1]
 
 
+@pytest.mark.parametrize("mask", [None, [True, True, False]], ids=["whole", "masked"])
+@pytest.mark.parametrize("weights", [None, [1.0, 0.0, 2.0]], ids=["unweighted", "weighted"])
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_a_slope_that_is_the_same_for_all_elements_counts_for_each(adaptive, weights, mask, engine):
+    if adaptive:
+        criterion = AdaptiveRobustLoss(backend=engine)
+    else:
+        criterion = CustomLoss(lambda r, c: r * r + c.log(), c=torch.nn.Parameter(torch.tensor(2.0)), backend=engine)
+    mask, weights = (None if x is None else torch.tensor(x) for x in (mask, weights))
+    assert_matches_reference(criterion, *torch.randn(2, 3, 4), mask, weights, return_samples=True)
+
+
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_calls_match_the_reference(seed, engine):
