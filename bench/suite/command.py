@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import torch
 from pytest import ExitCode
 
 from .. import machine
@@ -14,9 +15,13 @@ from . import catalog, report, session
 
 # glibc reads these as a process starts. With them it takes all memory from the heap, and never shrinks that.
 KEPT_MAPPED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# Aligned allocations fragment the heap, so it keeps growing for a while. This much is touched before anything is timed.
+_WARM_BYTES = 2**31
 
 
 def _session(run: report.Run, out: Path, allocator: str, keyword: str, seconds: float) -> tuple[int, report.Run]:
+    if run.kind == "cpu" and allocator == "mapped":
+        torch.ones(_WARM_BYTES, dtype=torch.uint8)
     chosen = [case for case in catalog.select(run.kind, run.full) if case.allocator == allocator]
     return session.run_cases(session.Suite(run, chosen, out, seconds), "-k", keyword), run
 
