@@ -59,14 +59,15 @@ def _shape_of(block: Operands, job: Job) -> Shape:
 
 def _suits_an_operator(job: Job, o: Operands) -> bool:
     """Whether a job asks for no more than torch's own loss and its backward can give."""
-    if o.y_pred is None or o.target is None or o.y_pred.shape != o.target.shape:
+    if o.target is None or (o.y_pred is not None and o.y_pred.shape != o.target.shape):
         return False
     if o.items is not None or job.components or job.weights_dtype != job.dtype:
         return False
     known: tuple[str, ...] = NOT_GRADIENTS if o.mask is None and o.weights is None else ("loss", "count")
     if o.mask is None and job.dtype == torch.float32:
         known += ("samples", "sample_counts")
-    return all(x.quantity in known or (x.quantity == "y_pred" and x.dtype == job.dtype) for x in job.outputs)
+    first = "target" if o.y_pred is None else "y_pred"
+    return all(x.quantity in known or (x.quantity == first and x.dtype == job.dtype) for x in job.outputs)
 
 
 class Terms:
@@ -129,13 +130,18 @@ class Terms:
         gain: Operand,
     ) -> Results:
         """Dropped elements are multiplied by 0, and need gating only if that shows one of them not to be finite."""
-        assert block.y_pred is not None
-        terms, arguments = Results(), (block.y_pred, block.target, _NO_REDUCTION, *block.parameters)
+        first, second = block.y_pred, block.target
+        assert second is not None
+        if first is None:
+            # Given residuals are compared with 0. Each of these losses is symmetric.
+            first, second = second, as_tensor(second, 0.0).expand_as(second)
+        terms, arguments = Results(), (first, second, _NO_REDUCTION, *block.parameters)
         is_clean = False
         for output in outputs:
             quantity = output.quantity
             if quantity in _VALUES:
-                term = operator.rho(*arguments)
+                out = into.get(quantity)
+                term = operator.rho(*arguments, out=out if out is not None and out.dtype == first.dtype else None)
                 if weight is not None and output.summed and self.sums_first:
                     term = _summed_first(term, weight, (self.samples or output).extent)
                 if self.samples in outputs:
@@ -148,10 +154,10 @@ class Terms:
                         term = gate(term, self._flags(weight).to(BITS[term.dtype]))
                     elif output.is_total:
                         term = summed
-                terms[quantity] = _deliver(term, into.get(quantity))
-            elif quantity == "y_pred":
-                gradient = into["y_pred"]
-                scale = as_tensor(block.y_pred, gain) if weight is None else weight * gain
+                terms[quantity] = _deliver(term, out)
+            elif quantity in ("y_pred", "target"):
+                gradient = into[quantity]
+                scale = as_tensor(first, gain) if weight is None else weight * gain
                 operator.backward(scale, *arguments, grad_input=gradient)
                 # Where ρ is finite, so is ψ.
                 is_clean = is_clean and type(gain) is float and math.isfinite(gain)

@@ -24,9 +24,9 @@ _VAR = Parameter("var", "at least 0", lambda info: (0.0, math.inf))
 _FLOOR = Parameter("eps", "a number", lambda info: (-math.inf, math.inf))
 
 _aten = torch.ops.aten
-_TORCH_MSE = Operator(_aten.mse_loss.default, _aten.mse_loss_backward.grad_input)
-_TORCH_HUBER = Operator(_aten.huber_loss.default, _aten.huber_loss_backward.out)
-_TORCH_SMOOTH_L1 = Operator(_aten.smooth_l1_loss.default, _aten.smooth_l1_loss_backward.grad_input)
+_TORCH_MSE = Operator(torch._C._nn.mse_loss, _aten.mse_loss_backward.grad_input)
+_TORCH_HUBER = Operator(torch._C._nn.huber_loss, _aten.huber_loss_backward.out)
+_TORCH_SMOOTH_L1 = Operator(torch._C._nn.smooth_l1_loss, _aten.smooth_l1_loss_backward.grad_input)
 
 MSE = Family(formulas.mse, lambda kernels: kernels.mse, (), _TORCH_MSE)
 L1 = Family(formulas.l1, lambda kernels: kernels.l1)

@@ -67,7 +67,7 @@ class Parameter:
 class Operator(NamedTuple):
     """One of torch's own fused CPU operators, which gives a family's result in fewer passes than its formula."""
 
-    # (y_pred, target, reduction, *parameters)
+    # (y_pred, target, reduction, *parameters, out=None)
     rho: Callable[..., Tensor]
     # (upstream, y_pred, target, reduction, *parameters, grad_input=)
     backward: Callable[..., Tensor]
