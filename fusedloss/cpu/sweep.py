@@ -162,7 +162,9 @@ class Sweep:
     def _walk(self, operands: Operands, outputs: Sequence[Output], predicted: float, views: Results) -> _Sums:
         job, room = self.job, blocks.BLOCK_BYTES // self.job.dtype.itemsize
         if job.components:
-            room = min(room, room * _BLOCKS_OF_VECTORS // job.components)
+            # Narrower inputs are widened into temporaries of their own.
+            are_wide = all(x is None or x.dtype == job.dtype for x in (operands.y_pred, operands.target))
+            room = min(room, room * _BLOCKS_OF_VECTORS // (job.components * (1 if are_wide else 2)))
         elif not self.terms.screens:
             # With no tensor among the parameters there are few enough temporaries for larger blocks. Values that are
             # ranked as they are given have the fewest.
