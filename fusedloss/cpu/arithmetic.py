@@ -32,7 +32,7 @@ class BlockArithmetic(Arithmetic):
 
     def known_within(self, x: Operand, low: float, high: float) -> bool:
         if not isinstance(x, Tensor):
-            return low <= x <= high
+            return super().known_within(x, low, high)
         least, most = x.aminmax()
         return low <= least.item() and most.item() <= high
 

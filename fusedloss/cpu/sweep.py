@@ -159,16 +159,20 @@ class Sweep:
         is_valid = isinstance(value, Tensor) or domain[0] <= value <= domain[1]
         return value if is_valid else torch.tensor(value, dtype=self.job.dtype, device="cpu")
 
-    def _walk(self, operands: Operands, outputs: Sequence[Output], predicted: float, views: Results) -> _Sums:
+    def _room(self, operands: Operands) -> int:
+        """The most elements in a block. The fewer temporaries a job has, the larger each may be."""
         job, room = self.job, blocks.BLOCK_BYTES // self.job.dtype.itemsize
         if job.components:
             # Narrower inputs are widened into temporaries of their own.
             are_wide = all(x is None or x.dtype == job.dtype for x in (operands.y_pred, operands.target))
-            room = min(room, room * _BLOCKS_OF_VECTORS // (job.components * (1 if are_wide else 2)))
-        elif not self.terms.screens:
-            # With no tensor among the parameters there are few enough temporaries for larger blocks. Values that are
-            # ranked as they are given have the fewest.
-            room *= 4 if job.family is IDENTITY and operands.mask is None else 2
+            return min(room, room * _BLOCKS_OF_VECTORS // (job.components * (1 if are_wide else 2)))
+        if self.terms.screens:
+            return room
+        # Values that are ranked as they are given have the fewest.
+        return room * (4 if job.family is IDENTITY and operands.mask is None else 2)
+
+    def _walk(self, operands: Operands, outputs: Sequence[Output], predicted: float, views: Results) -> _Sums:
+        job, room = self.job, self._room(operands)
         summed, sums = [output for output in outputs if output.summed], _Sums()
         for quantity, _, extent, _, _ in summed:
             sums[quantity] = 0.0 if quantity in self.totals else torch.zeros(extent, dtype=torch.float64, device="cpu")

@@ -33,7 +33,7 @@ class Residuals:
         squares, least, most = self._squares()
         if not most < _MOST**2 and unmasked is not None:
             # Most likely that is a hole in the target, which the mask covers.
-            self._parts = [gate(part, unmasked if self._is_split else unmasked[..., None]) for part in self._parts]
+            self._parts = [gate(part, self._per_part(unmasked)) for part in self._parts]
             squares, least, most = self._squares()
         if most < _MOST**2 and least > _LEAST**2:
             self.norm = self._divisor = squares.sqrt_()
@@ -59,11 +59,14 @@ class Residuals:
 
     def _are_hits(self, chosen: Tensor) -> bool:
         """Whether the vectors that an indicator picks are exactly 0."""
-        chosen = chosen if self._is_split else chosen[..., None]
-        return all(IN_BLOCK.known_within(part * chosen, 0, 0) for part in self._parts)
+        return all(IN_BLOCK.known_within(part * self._per_part(chosen), 0, 0) for part in self._parts)
 
     def _split(self, vectors: Tensor) -> tuple[Tensor, ...]:
         return vectors.unbind(-1) if self._is_split else (vectors,)
+
+    def _per_part(self, x: Tensor) -> Tensor:
+        """One value for each vector, in a shape that lines up with a part."""
+        return x if self._is_split else x.unsqueeze(-1)
 
     def _normalize(self) -> Tensor:
         """Put the directions in place of the differences, and return norms that are right at any size."""
@@ -88,5 +91,5 @@ class Residuals:
                 self._normalize()
             factor = torch.where(self.norm == 0, 0, psi * gain)
         for part, out in zip(self._parts, self._split(into), strict=True):
-            torch.mul(part, factor if self._is_split else factor.unsqueeze(-1), out=out)
+            torch.mul(part, self._per_part(factor), out=out)
         return into
