@@ -265,3 +265,30 @@ def test_broadcasting_along_a_size_that_depends_on_the_data(backend):
     for count in (4, 1, 0):
         inputs = torch.randn(7, 3), torch.randn(7, 3), torch.arange(7) < count
         torch.testing.assert_close(outcome(compiled, *inputs), outcome(loss, *inputs))
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_backward_knows_what_was_dropped(compiler, learns):
+    """An infinite upstream gradient tells a dropped element from an exact hit, and from the least normal residual."""
+    loss = fusedloss.WeightedHuberLoss(delta=torch.nn.Parameter(torch.tensor(1.0)) if learns else 1.0)
+    target = torch.tensor([0.5, 0, torch.finfo().tiny, math.nan, 2, INF])
+    mask, weights = torch.tensor([1, 1, 1, 0, 0, 1]).bool(), torch.tensor([3, 1, 1, 1, math.nan, 0])
+    compiled = torch.compile(loss, backend=compiler, fullgraph=True)
+    y_pred = torch.zeros(6, requires_grad=True)
+    (finite,) = torch.autograd.grad(compiled(y_pred, target, mask, weights), y_pred, torch.tensor(5.0))
+    torch.testing.assert_close(finite, torch.tensor([-1.5, 0, 0, 0, 0, 0]), rtol=1e-6, atol=1e-37)
+    (infinite,) = torch.autograd.grad(compiled(y_pred, target, mask, weights), y_pred, torch.tensor(INF))
+    assert infinite[0] == -INF and not infinite[1:3].isfinite().any() and not infinite[3:].any()
+
+
+def test_a_compiled_graph_keeps_no_mask_for_backward():
+    y_pred, target, _, weights = batch(64)
+    compiled = torch.compile(
+        lambda y_pred: functional.cauchy_loss(y_pred, target, mask=target.isfinite(), weights=weights),
+        backend="aot_eager_decomp_partition",
+    )
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(y_pred.requires_grad_())
+    assert {x.dtype for x in saved if x.numel() >= 64} == {torch.float32}

@@ -88,6 +88,10 @@ class Arithmetic:
     def expm1(self, x: Tensor) -> Tensor:
         return x.expm1()
 
+    def log1p(self, x: Tensor) -> Tensor:
+        """For an `x` of at least 0."""
+        return x.log1p()
+
     def polynomial(self, x: Tensor, coefficients: Sequence[Operand]) -> Tensor:
         """Highest power first."""
         result = self.multiply_add(x, coefficients[0], coefficients[1])
@@ -105,8 +109,18 @@ class TracedArithmetic(Arithmetic):
         held = torch.where(small, x, 0)
         return torch.where(small, held * self.polynomial(held, row("EXPREL", x)), (x * log2e()).exp2() - 1)
 
+    def log1p(self, x: Tensor) -> Tensor:
+        # There `Tensor.log1p` is slower than this.
+        return (1 + x).log() + _rounded_off(x)
 
-EAGER, TRACED = Arithmetic(), TracedArithmetic()
+
+class CompiledArithmetic(TracedArithmetic):
+    """For the forward of a compiled graph, which has a backward of its own."""
+
+    differentiable = False
+
+
+EAGER, TRACED, COMPILED = Arithmetic(), TracedArithmetic(), CompiledArithmetic()
 
 
 def is_tame(x: Operand) -> bool:
@@ -168,18 +182,18 @@ def row(table: str, like: Tensor) -> tuple[float, ...]:
 def log1p_square(r: Tensor, scale: Operand, b: Operand, u: Tensor, far: Tensor | None) -> Tensor:
     """log(1 + u) for u = (r / scale)² / b, with one logarithm.
 
-    Where `far` holds, u is not used. Even r / scale may overflow there, but its square root cannot.
+    Where `far` holds, u is not used, and even r / scale may overflow.
     """
     if far is None:
         return u.log1p()
-    if is_tame(scale):
-        base, power, shift = r.abs() * (1 / (scale * FAR)), 2, 2 * math.log(FAR)
-    else:
-        base, power, shift = r.abs().clamp(min=smallest(r)).sqrt() * scale**-0.5, 4, 0.0
-    # Compiled, `log1p` is slower than `log` with a term that restores what was rounded off 1 + u.
-    rounded = 1 + u
-    log = torch.where(far, base, rounded).log()
-    return torch.where(far, power * log + (shift - as_tensor(r, b).log()), log + (u - (rounded - 1)) / rounded)
+    shift = 2 * as_tensor(r, scale).log() + as_tensor(r, b).log()
+    log = torch.where(far, r.abs(), 1 + u).log()
+    return torch.where(far, 2 * log - shift, log + _rounded_off(u))
+
+
+def _rounded_off(u: Tensor) -> Tensor:
+    """What log(1 + u) loses because that sum is rounded. From 1 on it does not matter."""
+    return torch.where(u < 1, u - (1 + u - 1), 0)
 
 
 def widest(device: torch.device) -> torch.dtype:

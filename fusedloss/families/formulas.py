@@ -149,7 +149,7 @@ def log_cosh(r: Tensor, scale: Operand, ops: Arithmetic) -> Curve:
     bend = rise * ops.over_temporary(rise, ops.multiply_add(rise, 2.0, 2.0))
 
     def rho() -> Tensor:
-        return bend.log1p() if curved is size else bend.log1p() + (size - curved)
+        return ops.log1p(bend) if curved is size else ops.log1p(bend) + (size - curved)
 
     def tanh() -> Tensor:
         # torch's own takes three times as long as the exponential that is already there.

@@ -15,7 +15,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.autograd.function import FunctionCtx
 
 from ..core import probes
-from ..core.arithmetic import EAGER, TRACED, Arithmetic, widest
+from ..core.arithmetic import COMPILED, EAGER, TRACED, Arithmetic, smallest, widest
 from ..core.types import Operand
 from ..families import Family
 
@@ -55,10 +55,16 @@ def detached(values: Sequence[Operand]) -> list[Operand]:
 
 
 def _parts(
-    rule: _Rule, kept: _Where, live: _Where, spare: _Where, variables: Sequence[Operand], psi: Tensor | None = None
+    rule: _Rule,
+    kept: _Where,
+    live: _Where,
+    spare: _Where,
+    variables: Sequence[Operand],
+    psi: Tensor | None = None,
+    ops: Arithmetic | None = None,
 ) -> Callable[[int, Tensor | None], Tensor]:
     """A function that gives ρ (part 0) or its derivative by variable `part - 1`, times a factor."""
-    ops = arithmetic()
+    ops = ops or arithmetic()
     r, parameters = rule.family.screen(cast(Tensor, variables[0]), variables[1:], ops)
     if not torch.compiler.is_compiling():
         kept, live = both(kept, live), None
@@ -104,6 +110,9 @@ def _restored(ctx: _Context) -> tuple[_Where, _Where, _Where, list[Operand]]:
 
 def _gradients(ctx: _Context, upstream: Tensor | None, psi: Tensor | None = None) -> tuple[Tensor | None, ...]:
     kept, live, spare, variables = _restored(ctx)
+    # For a parameter's gradient the compiler evaluates ψ anew, and that needs the mask.
+    if psi is not None and kept is not None and not any(ctx.needs_input_grad[5:]):
+        kept = psi != smallest(psi)
     part = _parts(ctx.rule, kept, live, spare, variables, psi)
     gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     for i, x in enumerate(variables):
@@ -159,6 +168,9 @@ class _Compiled(_Reverse):
 
     Inductor would save ψ anyway. But it stores that in the loop which sums ρ only if it meets ψ first, and otherwise
     reads the inputs twice.
+
+    The saved ψ also tells backward which elements were dropped, by holding the least normal number there. On a CPU,
+    Inductor takes longer to store and load a tensor of booleans than to compute the whole loss.
     """
 
     @staticmethod
@@ -166,7 +178,9 @@ class _Compiled(_Reverse):
         rule: _Rule, kept: _Where, live: _Where, spare: _Where, r: Tensor, first: _Slot, second: _Slot, third: _Slot
     ) -> tuple[Tensor, Tensor]:
         variables = [x for x in (r, first, second, third) if x is not None]
-        psi = _parts(rule, kept, None, spare, variables)(1, None).clone()
+        psi = _parts(rule, kept, None, spare, variables, ops=COMPILED)(1, None).clone()
+        if kept is not None:
+            psi = torch.where(kept, torch.where(psi == smallest(psi), 0, psi), smallest(psi))
         return psi, _Reverse.forward(rule, kept, live, spare, r, first, second, third)
 
     @staticmethod
@@ -178,6 +192,22 @@ class _Compiled(_Reverse):
     @staticmethod
     def backward(ctx: _Context, _: Tensor, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         return _gradients(ctx, upstream, ctx.saved_tensors[7])
+
+
+class Weighted(torch.autograd.Function):
+    """ρ times fixed weights that are 0 where an element is dropped, in a compiled graph.
+
+    Backward takes the weights as `given`, and so needs no mask: `_Compiled` discards what reaches such an element.
+    """
+
+    @staticmethod
+    def forward(ctx: _Context, rho: Tensor, weights: Tensor, given: Tensor) -> Tensor:
+        ctx.save_for_backward(given)
+        return weights * rho
+
+    @staticmethod
+    def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return upstream * cast(Tensor, ctx.saved_tensors[0]), None, None
 
 
 # Gauss-Legendre points and weights on [0, 1]. With n of them, `_expansion` is exact to derivatives of order 2n.

@@ -54,13 +54,16 @@ def _product(weights: Tensor, terms: Tensor, ops: Arithmetic) -> Curve:
 _PRODUCT = Family(_product, lambda kernels: None, (Parameter("terms", "a number", lambda _: (-math.inf, math.inf)),))
 
 
-def _weighted(problem: Problem, weights: Tensor | None, terms: Tensor) -> Tensor:
-    if weights is None:
+def _weighted(problem: Problem, weights: Tensor | None, given: Tensor | None, terms: Tensor) -> Tensor:
+    """`given` is the same as `weights`, except that it may hold anything where an element is dropped."""
+    if weights is None or given is None:
         return terms
-    if not problem.yields_items:
-        return weights * terms
-    # Where a dropped item has an infinite factor, autograd would give the other one a gradient of 0 · inf.
-    return analytic.rho(_PRODUCT, weights, [terms], in_tail=True)
+    if problem.yields_items:
+        # Where a dropped item has an infinite factor, autograd would give the other one a gradient of 0 · inf.
+        return analytic.rho(_PRODUCT, weights, [terms], in_tail=True)
+    if probes.is_only_compiled() and not weights.requires_grad:
+        return analytic.Weighted.apply(terms, weights, given)
+    return weights * terms
 
 
 def exponent_above(size: Tensor) -> Tensor:
@@ -105,7 +108,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     parameters = _parameters(problem, inputs)
 
     wide = widest(r.device)
-    kept, spare = unmasked, None
+    kept, spare, given = unmasked, None, weights
     if weights is not None:
         kept = both(unmasked, weights != 0)
         if weights.requires_grad or probes.is_transformed():
@@ -116,7 +119,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
         # Products and quotients of float32 numbers all fit in float64. With no wider dtype, the weights are scaled.
         weights = torch.where(kept, weights, 0).to(wide)
         if weights_dtype == wide and problem.normalize == "weights":
-            weights = weights / exponent_above(_sum(problem, weights.detach().abs())).exp2()
+            given = weights = weights / exponent_above(_sum(problem, weights.detach().abs())).exp2()
 
     denominator = None
     counted = weights if problem.normalize == "weights" else unmasked if problem.normalize == "valid" else None
@@ -133,7 +136,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
         r = vectors.with_derivatives(difference, norm, direction, both(kept, live))
 
     terms = analytic.rho(problem.family, r, parameters, kept, live, spare, problem.yields_items)
-    weighted = _weighted(problem, weights, terms)
+    weighted = _weighted(problem, weights, given, terms)
     if problem.axes is None:
         return weighted.to(problem.result_dtype)
     total = _sum(problem, weighted)
@@ -141,7 +144,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     if may_overflow:
         # A mean can be finite where its sum is not. Smaller terms serve only then, since tiny ones would lose bits.
         smaller, fits = terms / _HEADROOM, total.abs() < math.inf
-        total = torch.where(fits, total, _sum(problem, _weighted(problem, weights, smaller)))
+        total = torch.where(fits, total, _sum(problem, _weighted(problem, weights, given, smaller)))
     if denominator is not None:
         total = divide(total, denominator)
     elif problem.normalize == "numel":
