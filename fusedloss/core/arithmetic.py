@@ -29,6 +29,8 @@ class Arithmetic:
     """On whole tensors. It reads no value, and autograd can differentiate all that it does."""
 
     differentiable = True
+    # Whether it is the CPU engine's, where a formula may write over its own temporaries.
+    in_block = False
 
     def clip(self, x: Tensor, bound: Operand) -> Tensor:
         """`x` within ±bound, with a slope of 1 at the bound itself."""

@@ -17,7 +17,8 @@ from ..problem.inputs import extent_of
 from ..problem.jobs import Early, Job, Operands, Output, Quantity, Results
 from . import blocks
 from .arithmetic import IN_BLOCK
-from .terms import Terms, block_cut, slice_sums, total
+from .sums import slice_sums, total
+from .terms import Terms, block_cut
 
 # A total is a float, and any other sum a tensor with its output's extent.
 _Sums = dict[Quantity, Operand]
@@ -195,12 +196,13 @@ class Sweep:
                 else:
                     sums[output.quantity] = so_far + more
             for quantity, view in views.items() if job.sparse else ():
-                view[index] = terms[quantity].to(view.dtype)
+                view[index] = as_tensor(view, terms[quantity]).to(view.dtype)
             del terms
         return sums
 
-    def _sum(self, output: Output, terms: Tensor) -> Operand:
-        return total(terms) if output.quantity in self.totals else slice_sums(terms, output.extent)
+    def _sum(self, output: Output, terms: Operand) -> Operand:
+        is_total = output.quantity in self.totals
+        return total(terms) if is_total or not isinstance(terms, Tensor) else slice_sums(terms, output.extent)
 
     def _left_range(self, sums: Operand, denominator: Operand | None) -> bool:
         """Whether a sum of the loss may have overflowed, or lost digits to underflow."""

@@ -2,52 +2,46 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..core.arithmetic import as_tensor, magnitude
+from ..core.arithmetic import as_tensor, magnitude, scaled
 from ..core.cut import Cut, read_cut, share_factors, shares
 from ..core.types import Operand, Shape
 from ..families import IDENTITY, ONE
-from ..families.family import Curve, Family, Operator
-from ..problem.jobs import NOT_GRADIENTS, Job, Operands, Output, Results
+from ..families.family import Curve, Operator
+from ..problem.jobs import NOT_GRADIENTS, Job, Operands, Output, Quantity, Results
 from . import blocks
-from .arithmetic import BITS, IN_BLOCK, gate
+from .arithmetic import IN_BLOCK, constant, flags, gate
+from .sums import dense, sum_to, summed_first, total
 from .vectors import Residuals
+from .weighing import LARGEST, Weighing, both, is_finite
+
+# Each quantity's terms, or partial sums of them. A total that has been taken already is a float.
+Found = dict[Quantity, Operand]
 
 _NO_REDUCTION = 0
 # The quantities that are made of ρ.
 _VALUES = "loss", "items"
-_LARGEST = torch.finfo(torch.float32).max
+# torch's loops are several times slower along rows that are shorter than this.
+_SHORT_ROW = 16
 
 
-def _curve(family: Family, r: Tensor, parameters: Sequence[Operand], kept: Tensor | None) -> Curve:
-    """A formula's results, which are finite at each dropped element, so that it can be multiplied by 0."""
-    if kept is None or family is ONE:
-        return family.formula(r, *parameters, IN_BLOCK)
-    if family.finite_at_zero:
-        return family.formula(gate(r, kept), *parameters, IN_BLOCK)
-    return _gated(family.formula(r, *parameters, IN_BLOCK), kept)
+def block_cut(cut: Tensor, job: Job) -> Cut:
+    """The cut of a block's rows. That of a single row is read as numbers, which torch's CPU kernels handle fastest."""
+    if cut.numel() == cut.shape[-1]:
+        return read_cut((cut if cut.dim() == 1 else cut.flatten()).tolist(), job.two_sided)
+    return read_cut(tuple(entry.to(job.dtype, copy=True) for entry in cut.unbind(-1)[:5]), job.two_sided)
 
 
 def _gated(curve: Curve, kept: Tensor) -> Curve:
     return tuple(partial(lambda part: gate(part(), kept), part) for part in curve)
 
 
-def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """Flags for where two others are set. None stands for everywhere."""
-    return second if first is None else first if second is None else first * second
-
-
-def _dense(x: Tensor) -> Tensor:
-    """torch sums accurately along one stride. Across gaps or broadcast axes it adds one term after another."""
-    return x if x.is_contiguous() else x.clone()
-
-
 def _deliver(term: Tensor, into: Tensor | None) -> Tensor:
-    return term if into is None else into.copy_(term)
+    return term if into is None or term is into else into.copy_(term)
 
 
 def _shape_of(block: Operands, job: Job) -> Shape:
@@ -66,15 +60,14 @@ def _suits_an_operator(job: Job, o: Operands) -> bool:
     known: tuple[str, ...] = NOT_GRADIENTS if o.mask is None and o.weights is None else ("loss", "count")
     if o.mask is None and job.dtype == torch.float32:
         known += ("samples", "sample_counts")
-    first = "target" if o.y_pred is None else "y_pred"
-    return all(x.quantity in known or (x.quantity == first and x.dtype == job.dtype) for x in job.outputs)
+    return all(x.quantity in (*known, "target" if o.y_pred is None else "y_pred") for x in job.outputs)
 
 
 class Terms:
     """Evaluates a job's outputs on a block, whose operands are in the arithmetic dtype or are numbers."""
 
     def __init__(self, job: Job, operands: Operands, careful: bool) -> None:
-        self.job, self.careful, self.bits = job, careful, BITS[job.dtype]
+        self.job, self.careful = job, careful
         quantities = {output.quantity for output in job.outputs}
         self.counts, self.of_weights = "count" in quantities, "weights" in quantities
         self.differentiates = not quantities.issubset(NOT_GRADIENTS)
@@ -86,39 +79,40 @@ class Terms:
         self.sums_first = is_large and job.dtype == torch.float32 and not careful
         self.screens = any(isinstance(x, Tensor) for x in operands.parameters)
         self.operator = job.family.operator if not careful and _suits_an_operator(job, operands) else None
+        fastest = next((axis for axis in reversed(job.memory_order(operands)) if job.shape[axis] > 1), None)
+        self.short_axis = fastest if is_large and fastest is not None and job.shape[fastest] < _SHORT_ROW else None
 
-    def __call__(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Results:
-        """Each output's terms, or partial sums of them. They are its entry in `into`, if it has one."""
-        job, weights, denominator = self.job, block.weights, block.denominator
-        unmasked = None if block.mask is None else self._flags(block.mask)
-        # `weight` is mask · weights, or None for 1.
-        weight = weights
-        if unmasked is not None:
-            weight = unmasked.to(job.dtype) if weights is None else gate(weights, unmasked.to(BITS[weights.dtype]))
+    def __call__(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Found:
+        """An output that has an entry in `into` is written there."""
+        job, weighing = self.job, Weighing(self.job, block)
         if block.target is None:
-            assert weight is not None
-            return {"loss": self._over(weight, denominator) if self.careful else _dense(weight)}
-        terms: Results = {}
+            assert weighing.weight is not None
+            return {"loss": weighing.over(weighing.weight) if self.careful else dense(weighing.weight)}
+        found: Found = {}
         if self.counts and outputs[0].quantity in _VALUES:
-            count = weight if job.counts_weights or weights is None or unmasked is None else unmasked.to(job.dtype)
+            count = weighing.weight if job.counts_weights or weighing.unmasked is None else weighing.unmasked
             assert count is not None
             shape = _shape_of(block, job)
-            terms["count"] = _dense(count if count.shape == shape else count.expand(shape))
+            found["count"] = dense(count if count.shape == shape else count.expand(shape))
             if self.differentiates:
                 # A job that has both a count and gradients is one block.
-                denominator = total(terms["count"])
-        # With tiny or huge weights, upstream / denominator can leave the range where weight / denominator cannot.
-        extreme = (
-            weights is not None
-            and self.differentiates
-            and (weights.dtype != job.dtype or _is_extreme(denominator, job.denominator_unit))
-        )
-        is_simple = not (extreme or isinstance(denominator, Tensor) or denominator == 0)
-        if self.operator is not None and is_simple and self.operator.accepts(block.parameters):
-            gain = predicted if block.upstream is None else block.upstream
-            gain = _in_range(block.target, gain / ((denominator or 1) * job.denominator_unit))
-            return terms | self._from_operator(self.operator, block, outputs, into, weight, gain)
-        return terms | self._from_formula(block, outputs, predicted, into, unmasked, weight, denominator, extreme)
+                found["count"] = weighing.denominator = total(found["count"])
+        extreme = self.differentiates and weighing.is_extreme()
+        factor, live = weighing.factor(block.target, self.differentiates and not extreme)
+        if self.operator is not None and not extreme and live is None and self.operator.accepts(block.parameters):
+            gain = weighing.in_range(factor * predicted) if job.predicts else factor
+            return found | self._from_operator(self.operator, block, outputs, into, weighing.weight, gain)
+        if block.items is not None and block.cut is not None:
+            cut = block_cut(block.cut, job)
+            if job.family is IDENTITY and IN_BLOCK.known_below(magnitude(factor), LARGEST):
+                # ψ is 1, so the share is the whole gradient, and a share of 0 needs no gate.
+                out, factors = into.get("target"), share_factors(block.items, cut.times(factor), IN_BLOCK)
+                if weighing.unmasked is None:
+                    return {"target": torch.mul(*factors, out=out)}
+                return {"target": _deliver(gate(scaled(*factors), weighing.unmasked), out)}
+            share = shares(block.items, cut, IN_BLOCK)
+            factor, live = share * factor, both(flags(share, job.dtype), live)
+        return found | self._from_formula(weighing, outputs, predicted, into, factor, live, extreme)
 
     def _from_operator(
         self,
@@ -128,48 +122,124 @@ class Terms:
         into: Results,
         weight: Tensor | None,
         gain: Operand,
-    ) -> Results:
+    ) -> Found:
         """Dropped elements are multiplied by 0, and need gating only if that shows one of them not to be finite."""
         first, second = block.y_pred, block.target
         assert second is not None
         if first is None:
             # Given residuals are compared with 0. Each of these losses is symmetric.
-            first, second = second, as_tensor(second, 0.0).expand_as(second)
-        terms, arguments = Results(), (first, second, _NO_REDUCTION, *block.parameters)
+            first, second = second, constant(0.0, second.dtype).expand_as(second)
+        found, arguments = Found(), (first, second, _NO_REDUCTION, *block.parameters)
         is_clean = False
         for output in outputs:
             quantity = output.quantity
+            out = into.get(quantity)
+            # An operator writes only in its inputs' dtype.
+            own = out if out is not None and out.dtype == first.dtype else None
             if quantity in _VALUES:
-                out = into.get(quantity)
-                term = operator.rho(*arguments, out=out if out is not None and out.dtype == first.dtype else None)
+                term = operator.rho(*arguments, out=own)
                 if weight is not None and output.summed and self.sums_first:
-                    term = _summed_first(term, weight, (self.samples or output).extent)
+                    term = summed_first(term, weight, (self.samples or output).extent)
                 if self.samples in outputs:
-                    terms |= self._of_samples(term, None)
+                    found |= self._of_samples(term, None)
                 if weight is not None:
                     term = term.mul_(weight) if self.samples is None else term * weight
-                    summed = term.sum()
-                    is_clean = math.isfinite(summed.item())
-                    if not is_clean:
-                        term = gate(term, self._flags(weight).to(BITS[term.dtype]))
-                    elif output.is_total:
-                        term = summed
-                terms[quantity] = _deliver(term, out)
+                    summed = term.sum().item()
+                    is_clean = math.isfinite(summed)
+                    if is_clean and output.is_total:
+                        found[quantity] = summed
+                        continue
+                    term = term if is_clean else gate(term, flags(weight, term.dtype))
+                found[quantity] = _deliver(term, out)
             elif quantity in ("y_pred", "target"):
-                gradient = into[quantity]
                 scale = as_tensor(first, gain) if weight is None else weight * gain
-                operator.backward(scale, *arguments, grad_input=gradient)
+                term = operator.backward(scale, *arguments, grad_input=torch.empty_like(first) if own is None else own)
                 # Where ρ is finite, so is ψ.
-                is_clean = is_clean and type(gain) is float and math.isfinite(gain)
-                if weight is not None and not is_clean and not math.isfinite(gradient.sum().item()):
-                    gradient.copy_(gate(gradient, self._flags(weight)))
-        return terms
+                if weight is not None and not (is_clean and is_finite(gain)) and not is_finite(term):
+                    term = gate(term, flags(weight, term.dtype))
+                found[quantity] = _deliver(term, out)
+        return found
 
-    def _flags(self, x: Tensor) -> Tensor:
-        """1 where `x` is not 0, for `gate`."""
-        return (x if x.dtype == torch.bool else IN_BLOCK.indicator(torch.ne, x, 0)).to(self.bits)
+    def _from_formula(
+        self,
+        weighing: Weighing,
+        outputs: Sequence[Output],
+        predicted: float,
+        into: Results,
+        factor: Operand,
+        live: Tensor | None,
+        extreme: bool,
+    ) -> Found:
+        """If the weights are `extreme`, they are divided by the denominator, and `factor` has not been."""
+        job, block, weight = self.job, weighing.block, weighing.weight
+        assert block.target is not None
+        r, parameters = block.target, block.parameters
+        if block.y_pred is not None and job.components:
+            residuals = Residuals(block.y_pred, block.target, weighing.unmasked)
+            r = residuals.norm
+        elif block.y_pred is not None:
+            r = block.target - block.y_pred
+        if self.screens:
+            r, parameters = job.family.screen(r, parameters, IN_BLOCK)
+        if self.short_axis is not None:
+            parameters = tuple([self._along_rows(x, r) if isinstance(x, Tensor) else x for x in parameters])
+            weight = None if weight is None else self._along_rows(weight, r)
+        # An element is kept where this is not 0.
+        kept = both(weight if weight is None or weight.dtype == r.dtype else flags(weight, r.dtype), live)
+        if self.of_weights:
+            rho, live = job.family.formula(r, *parameters, IN_BLOCK)[0](), both(live, weighing.unmasked)
+            counted = (kept != 0) | (rho.isfinite() if live is None else rho.isfinite() & (live != 0))
+            excess = rho if block.mean is None else rho - block.mean
+            term = torch.where(counted, (weighing.over(excess) if extreme else excess) * factor, 0)
+            return {"weights": _deliver(term, into.get("weights"))}
 
-    def _of_samples(self, rho: Tensor, unmasked: Tensor | None) -> Results:
+        found: Found = {}
+        # An element of weight 0 counts in its sample, so it is evaluated too, and dropped from the rest afterwards.
+        curve = self._curve(r, parameters, kept if self.samples is None else weighing.unmasked)
+        if self.samples is not None:
+            if self.samples in outputs:
+                rho = curve[0]()
+                found |= self._of_samples(rho, weighing.unmasked)
+                curve = (lambda: rho, *curve[1:])
+            if kept is not None and kept is not weighing.unmasked and (kept.numel() == r.numel() or not kept.all()):
+                curve = _gated(curve, kept)
+
+        portion = weighing.over(weight).to(r.dtype) if extreme and weight is not None else weight
+        for output in outputs:
+            quantity, out = output.quantity, into.get(output.quantity)
+            if quantity in _VALUES:
+                found[quantity] = self._value(curve[0](), weighing, weight, output, out)
+            elif quantity not in NOT_GRADIENTS:
+                sign = (predicted if job.predicts and not output.summed else 1.0) * (-1 if quantity == "y_pred" else 1)
+                gain, times = factor if sign == 1 else weighing.in_range(factor * sign), portion
+                if kept is not None and (extreme or live is not None or not is_finite(gain)):
+                    # A dropped element's 0 must not meet an infinity.
+                    times = as_tensor(r, gain) if portion is None else portion * gain
+                    gain, times = 1.0, gate(times, flags(kept, r.dtype))
+                term = curve[2 + quantity if isinstance(quantity, int) else 1]()
+                term = term if term.shape == r.shape else term.expand_as(r)
+                if out is not None and job.holds_vectors(quantity):
+                    found[quantity] = residuals.gradient(term, gain if times is None else times * gain, out)
+                else:
+                    found[quantity] = self._product(term, times, gain, output, out)
+        return found
+
+    def _along_rows(self, x: Tensor, r: Tensor) -> Tensor:
+        """An operand with one value for each short row is spread out once, which makes each use of it fast."""
+        assert self.short_axis is not None
+        is_by_row = x.numel() * _SHORT_ROW > r.numel() and x.dim() and x.shape[self.short_axis] == 1
+        return torch.empty_like(r, dtype=x.dtype).copy_(x) if is_by_row else x
+
+    def _curve(self, r: Tensor, parameters: Sequence[Operand], kept: Tensor | None) -> Curve:
+        """The formula's results, which are finite at each dropped element, so that it can be multiplied by 0."""
+        family = self.job.family
+        if kept is None or family is ONE:
+            return family.formula(r, *parameters, IN_BLOCK)
+        if family.finite_at_zero:
+            return family.formula(gate(r, kept), *parameters, IN_BLOCK)
+        return _gated(family.formula(r, *parameters, IN_BLOCK), kept)
+
+    def _of_samples(self, rho: Tensor, unmasked: Tensor | None) -> Found:
         """The terms of the samples and, with a mask, of their counts, which are summed at the mask's own size."""
         assert self.samples is not None
         term = rho if self.sample_unit == 1 else rho * self.sample_unit
@@ -177,154 +247,33 @@ class Terms:
             return {"samples": term}
         extent = self.samples.extent
         repeats = math.prod(n // m for n, m, kept in zip(rho.shape, unmasked.shape, extent, strict=True) if kept == 1)
-        return {"samples": gate(term, unmasked), "sample_counts": sum_to(unmasked.to(rho.dtype), extent) * repeats}
+        return {"samples": gate(term, unmasked), "sample_counts": sum_to(unmasked, extent) * repeats}
 
-    def _from_formula(
-        self,
-        block: Operands,
-        outputs: Sequence[Output],
-        predicted: float,
-        into: Results,
-        unmasked: Tensor | None,
-        weight: Tensor | None,
-        denominator: Operand | None,
-        extreme: bool,
-    ) -> Results:
-        assert block.target is not None
-        job, family, weights = self.job, self.job.family, block.weights
-        r, parameters = block.target, block.parameters
-        if block.y_pred is not None and job.components:
-            residuals = Residuals(block.y_pred, block.target, unmasked)
-            r = residuals.norm
-        elif block.y_pred is not None:
-            r = block.target - block.y_pred
-        if self.screens:
-            r, parameters = family.screen(r, parameters, IN_BLOCK)
-        terms: Results = {}
-        portion = self._over(weight, denominator).to(job.dtype) if extreme and weight is not None else weight
-        factor, live = self._factor(block, r, denominator, self.differentiates and not extreme)
-        if block.items is not None and block.cut is not None:
-            cut = block_cut(block.cut, job)
-            if family is not IDENTITY or not IN_BLOCK.known_below(magnitude(factor), _LARGEST):
-                share = shares(block.items, cut, IN_BLOCK)
-                factor, live = share * factor, _both(self._flags(share), live)
-            # Otherwise ψ is 1, so a share of 0 needs no gate, and with no mask the share is the whole gradient.
-            elif unmasked is not None:
-                factor = shares(block.items, cut.times(factor), IN_BLOCK)
-            else:
-                factors = share_factors(block.items, cut.times(factor), IN_BLOCK)
-                return {"target": torch.mul(*factors, out=into.get("target"))}
-        kept = _both(unmasked if weights is None or weight is None else self._flags(weight), live)
-        if self.of_weights:
-            rho, live = family.formula(r, *parameters, IN_BLOCK)[0](), _both(live, unmasked)
-            counted = (kept != 0) | (rho.isfinite() if live is None else rho.isfinite() & (live != 0))
-            excess = rho if block.mean is None else rho - block.mean
-            term = torch.where(counted, (self._over(excess, denominator) if extreme else excess) * factor, 0)
-            return {"weights": _deliver(term, into.get("weights"))}
-        # An element of weight 0 counts in its sample, so it is evaluated too, and dropped from the rest afterwards.
-        curve = _curve(family, r, parameters, kept if self.samples is None else unmasked)
-        if self.samples is not None:
-            if self.samples in outputs:
-                rho = curve[0]()
-                terms |= self._of_samples(rho, unmasked)
-                curve = (lambda: rho, *curve[1:])
-            if kept is not None and kept is not unmasked and (kept.numel() == r.numel() or not kept.all()):
-                curve = _gated(curve, kept)
+    def _value(
+        self, rho: Tensor, weighing: Weighing, weight: Tensor | None, output: Output, out: Tensor | None
+    ) -> Operand:
+        """The terms of the loss, or the items."""
+        if self.careful:
+            rho, weight = rho.double(), weighing.over(as_tensor(rho, 1.0) if weight is None else weight)
+        elif output.quantity == "items" and weight is not None and weighing.unmasked is not None:
+            # 1 - 1/mask is 0 or -inf.
+            return torch.add(rho * weight, 1 - weighing.unmasked.reciprocal(), out=out)
+        return _deliver(rho, out) if weight is None else self._product(rho, weight, 1.0, output, out)
 
-        gain: Operand | None
-        for output in outputs:
-            quantity, summed = output.quantity, output.summed
-            if quantity in ("count", "samples", "sample_counts"):
-                continue
-            if quantity in _VALUES:
-                term, gain = curve[0](), weight
-                if self.careful:
-                    term, gain = term.double(), self._over(as_tensor(r, 1.0) if weight is None else weight, denominator)
-                elif quantity == "items" and weight is not None and unmasked is not None:
-                    # 1 - 1/mask is 0 or -inf.
-                    term, gain = term * weight + (1 - unmasked.to(job.dtype).reciprocal()), None
-            else:
-                sign = (predicted if job.predicts and not summed else 1.0) * (-1 if quantity == "y_pred" else 1)
-                gain = factor if sign == 1 else _in_range(r, factor * sign)
-                bounded = type(gain) is float and math.isfinite(gain) and live is None
-                gain = gain if portion is None else portion * gain
-                if kept is not None and not bounded and isinstance(gain, Tensor):
-                    gain = gate(gain, kept)
-                term = curve[2 + quantity if isinstance(quantity, int) else 1]()
-                if term.shape != r.shape:
-                    term = term.expand_as(r)
-            if summed and gain is not None and self.sums_first:
-                term = _summed_first(term, gain, output.extent)
-            out = into.get(quantity)
-            if out is not None and gain is not None and job.holds_vectors(quantity):
-                terms[quantity] = residuals.gradient(term, gain, out)
-            else:
-                terms[quantity] = _deliver(term, out) if gain is None else torch.mul(term, gain, out=out)
-        return terms
-
-    def _over(self, x: Tensor, denominator: Operand | None) -> Tensor:
-        """`x` over a denominator of any size, in float64."""
-        assert denominator is not None
-        return x.double() / denominator / self.job.denominator_unit
-
-    def _factor(
-        self, block: Operands, r: Tensor, denominator: Operand | None, divides: bool
-    ) -> tuple[Operand, Tensor | None]:
-        """What multiplies every gradient, and flags for the elements that have one, or None for all."""
-        factor, live = 1.0 if block.upstream is None else block.upstream, None
-        if isinstance(denominator, Tensor) or denominator == 0:
-            denominator = as_tensor(r, denominator)
-            live = self._flags(denominator)
-            if divides:
-                factor = factor / (denominator * self.job.denominator_unit).to(r.dtype)
-        elif denominator is not None and divides:
-            factor = _in_range(r, factor / (denominator * self.job.denominator_unit))
-        return factor, live
-
-
-def block_cut(cut: Tensor, job: Job) -> Cut:
-    """The cut of a block's rows. That of a single row is read as numbers, which torch's CPU kernels handle fastest."""
-    if cut.numel() == cut.shape[-1]:
-        return read_cut((cut if cut.dim() == 1 else cut.flatten()).tolist(), job.two_sided)
-    return read_cut(tuple(entry.to(job.dtype, copy=True) for entry in cut.unbind(-1)[:5]), job.two_sided)
-
-
-def _is_extreme(denominator: Operand | None, unit: float) -> bool:
-    if isinstance(denominator, Tensor):
-        return any(_is_extreme(x.item(), unit) for x in (denominator.abs() + (denominator == 0)).aminmax())
-    return denominator is not None and denominator != 0 and not 1e-10 < abs(denominator * unit) < 1e15
-
-
-def _in_range(like: Tensor, x: Operand) -> Operand:
-    """A number too large for the dtype of `like` as the infinity that it would round to."""
-    return x * math.inf if type(x) is float and abs(x) > _LARGEST and like.dtype == torch.float32 else x
-
-
-def total(terms: Tensor) -> float:
-    """The sum of a block. Finite terms can overflow a float32 sum, so that case is summed again in float64."""
-    result = terms.sum().item()
-    return result if math.isfinite(result) else terms.sum(dtype=torch.float64).item()
-
-
-def _summed_first(terms: Tensor, gain: Operand, extent: Shape) -> Tensor:
-    """Of terms that are to be multiplied by `gain` and summed to `extent`, the sums of those that share a gain."""
-    if isinstance(gain, Tensor) and gain.dim():
-        extent = tuple(map(max, extent, gain.shape))
-    is_long = math.prod(map(min, extent, terms.shape)) * 16 <= terms.numel()
-    return slice_sums(terms, extent).double() if is_long else terms
-
-
-def slice_sums(terms: Tensor, extent: Shape) -> Tensor:
-    """`sum_to`, again in float64 if that overflows."""
-    sums = sum_to(terms, extent)
-    return sums if math.isfinite(sums.sum().item()) else sum_to(terms.double(), extent)
-
-
-def sum_to(terms: Tensor, extent: Shape) -> Tensor:
-    """Sum over the axes where `extent` is 1. One axis at a time is what keeps torch's sums accurate."""
-    axes = [axis for axis, size in enumerate(terms.shape) if extent[axis] == 1 and size > 1]
-    for axis in sorted(axes, key=lambda axis: (terms.shape[axis], axis), reverse=True):
-        # torch is slow to sum many very short rows.
-        is_short = terms.shape[axis] <= 4 and terms.stride(axis) == 1 and terms.numel() > 2**10
-        terms = reduce(torch.add, terms.split(1, axis)) if is_short else terms.sum(axis, keepdim=True)
-    return terms
+    def _product(
+        self, term: Tensor, times: Tensor | None, gain: Operand, output: Output, out: Tensor | None
+    ) -> Operand:
+        """(times · gain) · term in as few passes as may be, or sums of that."""
+        if times is None:
+            if type(gain) is float and output.is_total and term.dtype == torch.float32 and math.isfinite(gain):
+                return total(term) * gain
+        elif type(gain) is float and gain == 1:
+            gain = times
+        elif type(gain) is float and times.shape == term.shape:
+            # This is not vectorised where `times` is broadcast.
+            return torch.addcmul(constant(0.0, term.dtype), times, term, value=gain, out=out)
+        else:
+            gain = times * gain
+        if output.summed and self.sums_first:
+            term = summed_first(term, gain, output.extent)
+        return torch.mul(term, gain if isinstance(gain, Tensor) else constant(gain, term.dtype), out=out)

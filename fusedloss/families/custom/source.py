@@ -112,7 +112,7 @@ def torch_formula(single: Program, double: Program) -> Callable[..., Curve]:
         return _defined(double if dtype == torch.float64 else single, dtype)
 
     def custom(r: Tensor, *others: Operand | Arithmetic) -> Curve:
-        if not cast(Arithmetic, others[-1]).differentiable:
+        if cast(Arithmetic, others[-1]).in_block:
             return for_blocks(r.dtype)(r, *others)
         return (for_double if r.dtype == torch.float64 else for_single)(r, *others)
 
