@@ -15,7 +15,7 @@ from .core.types import Dim
 from .cpu.sweep import Sweep as CpuSweep
 from .families import Family
 from .fused import shelf
-from .fused.plans import Plan, TotalPlan
+from .fused.plans import Plan, SlopePlan, TotalPlan
 from .fused.tails import TailPlan
 from .problem.describe import Problem, Ranked, autocasts, check_denominator, describe
 from .problem.inputs import Inputs
@@ -111,7 +111,9 @@ def _new_route(problem: Problem, inputs: Inputs, backend: str) -> Plan | Problem
     named += [("weights", inputs.weights), *enumerate(inputs.parameters)]
     variables = {name: x for name, x in named if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()}
     if not problem.yields_items:
-        return (TotalPlan if problem.is_total else Plan)(problem, inputs, engine, variables)
+        keeps_slopes = engine is CpuSweep and SlopePlan.suits(problem, variables)
+        kind = TotalPlan if problem.is_total else SlopePlan if keeps_slopes else Plan
+        return kind(problem, inputs, engine, variables)
     if backend == "triton" and device.type == "cuda" and (why := selection.library_problem(device.index)):
         raise ValueError(f"backend='triton' cannot select the items to keep: {why}; or use backend='auto'")
     return TailPlan(problem, inputs, engine, variables)

@@ -1,6 +1,8 @@
 """However many terms a step has, their early gradients take at most the memory of two predictions."""
 
+import contextlib
 import gc
+import math
 import weakref
 
 import pytest
@@ -9,6 +11,10 @@ import torch
 import fusedloss
 from bench.analysis import traffic
 from fusedloss import dispatch, functional
+from fusedloss.cpu.arithmetic import BlockArithmetic
+
+from .families import INF
+from .interpreter import small_tiles
 
 N = 2**12
 
@@ -128,3 +134,35 @@ def test_a_pipeline_stops_writing_what_would_be_dropped():
             in_flight.pop(0).backward()
 
     assert settled_bytes(step, 3) / 6 < 20
+
+
+@pytest.mark.parametrize("blocks", [contextlib.nullcontext, small_tiles], ids=["one block", "many"])
+@pytest.mark.parametrize("options", [{"reduction": "none"}, {"dim": 1}, {"dim": 0, "reduction": "sum"}], ids=str)
+@pytest.mark.parametrize("weighs", [False, True])
+def test_slopes_that_forward_left_give_the_bits_of_a_second_evaluation(options, weighs, blocks, monkeypatch):
+    y_pred, target = torch.randn(9, 40).T.requires_grad_(), torch.randn(40, 9)
+    mask, weights = torch.rand(40, 9) < 0.8, torch.rand(40, 9)
+    # An empty row, and one whose weights cancel beside an infinite slope.
+    mask[0], mask[1], weights[1], target[1, 0] = False, True, torch.arange(9.0) - 4, INF
+    target = target.masked_fill(~mask, math.nan)
+    with blocks():
+        value = functional.expectile_loss(
+            y_pred, target, 0.3, mask=mask, weights=weights if weighs else None, **options
+        )
+        upstream = torch.randn_like(value)
+        upstream[0] = INF
+        with monkeypatch.context() as patch:
+            patch.setattr(BlockArithmetic, "known_never", None)  # The formula would call this.
+            (first,) = torch.autograd.grad(value, y_pred, upstream, retain_graph=True)
+        (second,) = torch.autograd.grad(value, y_pred, upstream)
+    torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
+    assert first.stride() == y_pred.stride() and not first[~mask].any()
+
+
+@pytest.mark.parametrize("engine", ["auto"])
+def test_many_unreduced_terms_hold_two_slopes(held):
+    y_pred, target = torch.randn(2, N // 2, requires_grad=True), torch.randn(2, N // 2)
+    terms = [functional.cauchy_loss(y_pred, target, dim=1) for _ in range(5)]
+    assert held() == 2
+    torch.autograd.grad(sum(terms).sum(), y_pred)
+    assert held() == 0

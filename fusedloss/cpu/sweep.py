@@ -87,7 +87,9 @@ class Sweep:
         views: Results = {}
         for quantity, shape, extent, dtype, summed in outputs:
             if not summed:
-                results[quantity] = tensor = blocks.allocate(shape, self.strides[quantity], dtype)
+                slopes = operands.slopes
+                tensor = blocks.allocate(shape, self.strides[quantity], dtype) if slopes is None else slopes
+                results[quantity] = tensor
                 views[quantity] = tensor if shape == extent or self.job.holds_vectors(quantity) else tensor.view(extent)
         block = self._block(operands, self.unready, None) if self.unready or self.terms.screens else operands
         sums: _Sums = {}
@@ -121,6 +123,8 @@ class Sweep:
         block = Operands(
             o.y_pred, o.target, o.mask, o.weights, o.denominator, parameters, o.upstream, o.mean, o.items, o.cut
         )
+        if o.slopes is not None:
+            block.slopes = o.slopes if index is None else o.slopes[index]
         if index is not None and o.cut is not None and o.cut.dim() > 1:
             block.cut = o.cut[blocks.narrowed(index, o.cut.shape[:-1])]
         for name in names:

@@ -70,7 +70,7 @@ class Terms:
         self.job, self.careful = job, careful
         quantities = {output.quantity for output in job.outputs}
         self.counts, self.of_weights = "count" in quantities, "weights" in quantities
-        self.differentiates = not quantities.issubset(NOT_GRADIENTS)
+        self.differentiates = not (quantities.issubset(NOT_GRADIENTS) or job.leaves_slopes)
         self.samples = next((output for output in job.outputs if output.quantity == "samples"), None)
         # What ρ is multiplied by in a sample's sum, to keep that in range. A float32 sum can be widened instead.
         self.sample_unit = 2.0**-32 if job.dtype == torch.float64 else 1.0
@@ -172,37 +172,25 @@ class Terms:
     ) -> Found:
         """If the weights are `extreme`, they are divided by the denominator, and `factor` has not been."""
         job, block, weight = self.job, weighing.block, weighing.weight
-        assert block.target is not None
-        r, parameters = block.target, block.parameters
-        if block.y_pred is not None and job.components:
-            residuals = Residuals(block.y_pred, block.target, weighing.unmasked)
-            r = residuals.norm
-        elif block.y_pred is not None:
-            r = block.target - block.y_pred
-        if self.screens:
-            r, parameters = job.family.screen(r, parameters, IN_BLOCK)
-        if self.short_axis is not None:
-            parameters = tuple([self._along_rows(x, r) if isinstance(x, Tensor) else x for x in parameters])
-            weight = None if weight is None else self._along_rows(weight, r)
+        r, vectors = self._residuals(weighing)
+        if weight is not None and self.short_axis is not None:
+            weight = self._along_rows(weight, r)
         # An element is kept where this is not 0.
         kept = both(weight if weight is None or weight.dtype == r.dtype else flags(weight, r.dtype), live)
         if self.of_weights:
-            rho, live = job.family.formula(r, *parameters, IN_BLOCK)[0](), both(live, weighing.unmasked)
+            rho, live = self._curve(r, block.parameters, None)[0](), both(live, weighing.unmasked)
             counted = (kept != 0) | (rho.isfinite() if live is None else rho.isfinite() & (live != 0))
             excess = rho if block.mean is None else rho - block.mean
             term = torch.where(counted, (weighing.over(excess) if extreme else excess) * factor, 0)
             return {"weights": _deliver(term, into.get("weights"))}
 
         found: Found = {}
-        # An element of weight 0 counts in its sample, so it is evaluated too, and dropped from the rest afterwards.
-        curve = self._curve(r, parameters, kept if self.samples is None else weighing.unmasked)
-        if self.samples is not None:
-            if self.samples in outputs:
-                rho = curve[0]()
-                found |= self._of_samples(rho, weighing.unmasked)
-                curve = (lambda: rho, *curve[1:])
-            if kept is not None and kept is not weighing.unmasked and (kept.numel() == r.numel() or not kept.all()):
-                curve = _gated(curve, kept)
+        if block.slopes is not None:
+            curve: Curve = (lambda: r, lambda: r if live is None else gate(r, live))
+        elif self.samples is None:
+            curve = self._curve(r, block.parameters, kept)
+        else:
+            curve, found = self._curve_and_samples(r, weighing, kept, self.samples in outputs)
 
         portion = weighing.over(weight).to(r.dtype) if extreme and weight is not None else weight
         for output in outputs:
@@ -210,19 +198,33 @@ class Terms:
             if quantity in _VALUES:
                 found[quantity] = self._value(curve[0](), weighing, weight, output, out)
             elif quantity not in NOT_GRADIENTS:
+                term = curve[2 + quantity if isinstance(quantity, int) else 1]()
+                term = term if term.shape == r.shape else term.expand_as(r)
+                if job.leaves_slopes:
+                    found[quantity] = _deliver(term, out)
+                    continue
                 sign = (predicted if job.predicts and not output.summed else 1.0) * (-1 if quantity == "y_pred" else 1)
                 gain, times = factor if sign == 1 else weighing.in_range(factor * sign), portion
                 if kept is not None and (extreme or live is not None or not is_finite(gain)):
                     # A dropped element's 0 must not meet an infinity.
                     times = as_tensor(r, gain) if portion is None else portion * gain
                     gain, times = 1.0, gate(times, flags(kept, r.dtype))
-                term = curve[2 + quantity if isinstance(quantity, int) else 1]()
-                term = term if term.shape == r.shape else term.expand_as(r)
-                if out is not None and job.holds_vectors(quantity):
-                    found[quantity] = residuals.gradient(term, gain if times is None else times * gain, out)
+                if vectors is not None and out is not None and job.holds_vectors(quantity):
+                    found[quantity] = vectors.gradient(term, gain if times is None else times * gain, out)
                 else:
                     found[quantity] = self._product(term, times, gain, output, out)
         return found
+
+    def _residuals(self, weighing: Weighing) -> tuple[Tensor, Residuals | None]:
+        """They, and the vectors whose norms they are. Where forward has left the slopes, those stand in for them."""
+        y_pred, target, slopes = weighing.block.y_pred, weighing.block.target, weighing.block.slopes
+        assert target is not None
+        if slopes is not None or y_pred is None:
+            return target if slopes is None else slopes, None
+        if not self.job.components:
+            return target - y_pred, None
+        vectors = Residuals(y_pred, target, weighing.unmasked)
+        return vectors.norm, vectors
 
     def _along_rows(self, x: Tensor, r: Tensor) -> Tensor:
         """An operand with one value for each short row is spread out once, which makes each use of it fast."""
@@ -233,11 +235,27 @@ class Terms:
     def _curve(self, r: Tensor, parameters: Sequence[Operand], kept: Tensor | None) -> Curve:
         """The formula's results, which are finite at each dropped element, so that it can be multiplied by 0."""
         family = self.job.family
+        if self.screens:
+            r, parameters = family.screen(r, parameters, IN_BLOCK)
+            if self.short_axis is not None:
+                parameters = [self._along_rows(x, r) if isinstance(x, Tensor) else x for x in parameters]
         if kept is None or family is ONE:
             return family.formula(r, *parameters, IN_BLOCK)
         if family.finite_at_zero:
             return family.formula(gate(r, kept), *parameters, IN_BLOCK)
         return _gated(family.formula(r, *parameters, IN_BLOCK), kept)
+
+    def _curve_and_samples(
+        self, r: Tensor, weighing: Weighing, kept: Tensor | None, are_wanted: bool
+    ) -> tuple[Curve, Found]:
+        """An element of weight 0 counts in its sample, so it is evaluated too, and dropped afterwards."""
+        curve, found = self._curve(r, weighing.block.parameters, weighing.unmasked), Found()
+        if are_wanted:
+            rho = curve[0]()
+            curve, found = (lambda: rho, *curve[1:]), self._of_samples(rho, weighing.unmasked)
+        if kept is not None and kept is not weighing.unmasked and (kept.numel() == r.numel() or not kept.all()):
+            curve = _gated(curve, kept)
+        return curve, found
 
     def _of_samples(self, rho: Tensor, unmasked: Tensor | None) -> Found:
         """The terms of the samples and, with a mask, of their counts, which are summed at the mask's own size."""

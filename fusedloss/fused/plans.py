@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -106,7 +107,7 @@ class Plan:
             self._unit,
             half,
             predicts,
-            sparse,
+            sparse=sparse,
             components=self.problem.components,
         )
 
@@ -202,6 +203,36 @@ class Plan:
             if name in gradients and gradients[name].shape != shape:
                 gradients[name] = gradients[name].double().sum_to_size(shape).to(dtype)
         return gradients
+
+
+class SlopePlan(Plan):
+    """For a loss with many results on the CPU, where a formula takes longer than a pass over memory.
+
+    Forward leaves ψ where the gradient will be, and backward multiplies it. That gives the bits of a `Plan`.
+    """
+
+    @staticmethod
+    def suits(problem: Problem, variables: Mapping[Variable, Tensor]) -> bool:
+        """Whether there is one gradient, which can hold ψ exactly, and no operator of torch's finds it in one pass."""
+        if list(variables) not in (["y_pred"], ["target"]) or problem.components or problem.family.operator:
+            return False
+        return all(x.shape == problem.shape and x.dtype == problem.dtype for x in variables.values())
+
+    def _plan_forward(self, inputs: Inputs, outputs: list[Output], groups: Groups) -> None:
+        super()._plan_forward(inputs, outputs, groups)
+        self._leaving = replace(self._job(outputs + groups[self.problem.shape]), leaves_slopes=True)
+        size = math.prod(self.problem.shape) * self.problem.dtype.itemsize
+        self.early_size = size, size
+
+    def forward(self, operands: Operands, hint: Hint | None) -> tuple[Tensor, list[Tensor], Early | None]:
+        if hint is None:
+            return super().forward(operands, None)
+        results, guess = self.sweep(self._leaving, operands).run(operands)
+        return self._note(operands, results), [], Early(results, guess, hint)
+
+    def backward(self, operands: Operands, upstream: Tensor, sums: Sequence[Tensor], early: Early | None) -> Results:
+        operands.slopes = None if early is None else early.gradients[self.variables[0]]
+        return super().backward(operands, upstream, sums, None)
 
 
 class TotalPlan(Plan):

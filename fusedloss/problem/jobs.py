@@ -42,6 +42,8 @@ class Operands:
     cut: Tensor | None = None
     # No sweep reads this. A forward that yields the samples leaves them here, out of autograd's sight.
     samples: Tensor | None = None
+    # What a job that `leaves_slopes` stored. The CPU engine turns it into the gradient, in place.
+    slopes: Tensor | None = None
 
     def values(self) -> tuple[Operand | None, ...]:
         o = self
@@ -87,6 +89,8 @@ class Job:
     half: bool = False
     # Elementwise gradients are for a predicted upstream value, and summed ones for an upstream value of 1.
     predicts: bool = False
+    # The one elementwise gradient is stored as ψ alone, for backward to finish. Only the CPU engine is asked for this.
+    leaves_slopes: bool = False
     # The items are samples, and samples outside the tail are not read.
     sparse: bool = False
     # The cut has an upper bound too.
