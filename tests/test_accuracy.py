@@ -122,7 +122,7 @@ def test_moderate_residuals_alone(family, parameters):
 
 
 @pytest.mark.parametrize("scale", [1e-6, 0.7, 3e5])
-@pytest.mark.parametrize("alpha", [0.125, 0.3, 1.0, 1.9, 1.999998])
+@pytest.mark.parametrize("alpha", [1 / 128, 0.03, 0.12, 0.125, 0.3, 1.0, 1.9, 1.999998])
 def test_the_adaptive_slope_for_moderate_residuals_alone(alpha, scale):
     """There the CPU engine has a closed form, whose error is small only beside the slope of log Z."""
     r = residuals("barron", (alpha, scale), torch.float32).cpu()
@@ -207,3 +207,10 @@ def test_sums_over_axes_that_are_not_neighbours(weighted, backend):
         value = loss("smooth_l1", y_pred, target, scale, weights=weights, dim=dim, backend=backend).mean()
         found = torch.cat([x.flatten() for x in (value, *torch.autograd.grad(value, [y_pred, scale]))])
         torch.testing.assert_close(found, torch.tensor([0.005, -0.05, -0.05, -0.0025, -0.0025]), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("alpha", [1 / 128, -1 / 128])
+def test_barron_s_short_form_holds_down_to_the_least_result(alpha):
+    r = torch.logspace(-17.8, 8, 60, device="cpu")
+    curves = module("barron", alpha=alpha, scale=1.0)
+    assert check("barron", r, (alpha, 1.0), {"rho": curves.rho(r), "psi": curves.psi(r)}) == 120

@@ -32,6 +32,7 @@ from ..core.arithmetic import (
     FAR,
     TAME,
     Arithmetic,
+    as_tensor,
     at_least,
     at_most,
     largest,
@@ -75,7 +76,7 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
     if stretched:
         gap = gap * stretch
     if linear:
-        gap = torch.where(u < 1e-20, x * x * (stretch / b), gap)
+        gap = ops.choose(ops.condition(torch.lt, u, as_tensor(u, 1e-20)), ops.product(x, x, stretch / b), gap)
     # With a finite gap, ρ, ψ and ∂ρ/∂scale reach their limits at an infinite residual by themselves.
     bounded = gap if far is None else gap.clamp(max=largest(r) / 8)
     height = b / 2 / stretch
@@ -84,6 +85,8 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
     root_e = once(lambda: (bounded * (rate * (log2e() / 2))).exp2())
 
     def rho() -> Tensor:
+        if ops.known_within(rate, 0, 0):
+            return gap * height
         # The nudge keeps t from being 0. For α < 0 the gap cancels against t, so both must be finite.
         half_t = ops.multiply_add(bounded, rate / 2, select(r, alpha < 0, -_nudge(r), _nudge(r)))
         rise = ops.expm1(half_t)
@@ -110,7 +113,7 @@ def barron_curve(r: Tensor, alpha: Operand, scale: Operand, wide: bool, ops: Ari
 
 def _are_tame(alpha: Operand, scale: Operand, ops: Arithmetic) -> bool:
     """Whether the scale is of ordinary size, and α between -2 and 2 but not near 0."""
-    is_gentle = ops.known_within(alpha, 1 / 8, 2 - 1 / TAME) or ops.known_within(alpha, -2, -1 / 8)
+    is_gentle = ops.known_within(alpha, 1 / 128, 2 - 1 / TAME) or ops.known_within(alpha, -2, -1 / 128)
     return is_gentle and ops.known_within(scale, 1 / TAME, TAME)
 
 
@@ -126,7 +129,11 @@ def _tame_curve(r: Tensor, log: Tensor, a: Operand, scale: Operand, wide: bool, 
     def d_alpha() -> Tensor:
         if wide:
             return _alpha_slope(a, 1.0, 1 - a, log, (log * (a * log2e() / 2)).exp2_(), wide, ops)
-        # The second form above cancels near r = 0. But a likelihood adds the slope of log Z, which dwarfs that error.
+        # Without the series, the forms above cancel near r = 0. But a likelihood adds the slope of log Z, which dwarfs
+        # that error. Away from α = 0 the second form serves alone.
+        if not ops.known_within(a, 1 / 16, 1):
+            line, rest = _gentle_slope(a, log, ops)
+            return ops.multiply_add(line, (log * (a * log2e())).exp2_(), rest)
         line = ops.product(rho(), log - (1 + a) / a, 0.5, plus=0.5).sub_(decay(), alpha=0.5)
         return ops.multiply_add(log, (1 - a) / a / 2, line)
 
