@@ -247,8 +247,9 @@ class Sweep:
         """A sum with its output's shape and dtype."""
         quantity, shape, extent, dtype, _ = output
         if isinstance(sums, Tensor):
-            return blocks.allocate(shape, self.strides[quantity], dtype).copy_(sums.expand(extent).view(shape))
-        if not shape and abs(sums) <= torch.finfo(dtype).max:
-            return torch.scalar_tensor(sums, dtype=dtype, device="cpu")
+            sums = sums if sums.shape == extent else sums.expand(extent)
+            return blocks.allocate(shape, self.strides[quantity], dtype).copy_(sums.view(shape))
+        if abs(sums) <= torch.finfo(dtype).max:
+            return torch.full(shape, sums, dtype=dtype, device="cpu")
         # By way of float64, because torch refuses to round a number up to infinity.
         return torch.full(shape, sums, dtype=torch.float64, device="cpu").to(dtype)

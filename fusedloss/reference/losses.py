@@ -27,6 +27,15 @@ def _aligned(problem: Problem, x: Tensor, dtype: torch.dtype | None = None) -> T
     return (x if x.dim() == rank else x.reshape(extent_of(x, rank))).to(dtype or problem.dtype)
 
 
+def _unmasked(problem: Problem, mask: Tensor | None) -> Tensor | None:
+    """As booleans. On a CPU, Inductor finds them up to ten times faster by comparing floats than by a cast."""
+    if mask is None:
+        return None
+    if mask.dtype == torch.bool:
+        return _aligned(problem, mask, torch.bool)
+    return _aligned(problem, mask, torch.promote_types(mask.dtype, torch.float32)) != 0
+
+
 def _may_be_differentiated(x: Tensor) -> bool:
     return x.requires_grad or probes.is_transformed() or probes.is_recorded()
 
@@ -87,7 +96,7 @@ def psi(problem: Problem, inputs: Inputs) -> Tensor:
 
 def denominator(problem: Problem, inputs: Inputs) -> Tensor:
     """That of a mean by "weights" or "valid" alone, with no gradient."""
-    counted = None if inputs.mask is None else _aligned(problem, inputs.mask, torch.bool)
+    counted = _unmasked(problem, inputs.mask)
     if problem.normalize == "weights" and inputs.weights is not None:
         weights = _aligned(problem, inputs.weights.detach(), inputs.weights.dtype)
         counted = weights if counted is None else torch.where(counted, weights, 0)
@@ -102,7 +111,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
     if problem.components:
         norm, direction = polar(difference.detach())
         r = norm.squeeze(-1)
-    unmasked = None if inputs.mask is None else _aligned(problem, inputs.mask, torch.bool)
+    unmasked = _unmasked(problem, inputs.mask)
     weights_dtype = torch.float64 if problem.has_float64_weights(inputs) else problem.dtype
     weights = None if inputs.weights is None else _aligned(problem, inputs.weights, weights_dtype)
     parameters = _parameters(problem, inputs)
