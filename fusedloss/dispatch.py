@@ -13,8 +13,8 @@ from .core import probes, watch
 from .core.hints import Hint
 from .core.types import Dim
 from .cpu.sweep import Sweep as CpuSweep
-from .families import Family
-from .fused import shelf
+from .families import BARRON_LIKELIHOOD, Family
+from .fused import compiled, shelf
 from .fused.plans import Plan, SlopePlan, TotalPlan
 from .fused.tails import TailPlan
 from .problem.describe import Problem, Ranked, autocasts, check_denominator, describe
@@ -22,6 +22,8 @@ from .problem.inputs import Inputs
 from .problem.jobs import Engine, Variable
 
 _MOST_ROUTES = 512
+# Below this many elements, the Python around an operator would cost a compiled graph more than the engine saves.
+LEAST_FOR_AN_OPERATOR = 2**17
 # A plan, or the bare problem if the reference is to solve it.
 _routes: dict[tuple[object, ...], Plan | Problem] = {}
 # Calls with no hint of their own share one for each family.
@@ -57,6 +59,20 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
             f"imported, got tensors on {device}; use backend='auto'"
         )
     return True
+
+
+def stays_an_operator(problem: Problem, inputs: Inputs, backend: str) -> bool:
+    """Whether a call is being compiled, and an engine is to run it from the graph in place of traced formulas.
+
+    The kernels do that when they are asked for. The CPU engine does it for the large calls that Inductor's loops take
+    several times as long over: those that rank, those on vectors, and the adaptive loss.
+    """
+    if backend != "auto" or not probes.is_only_compiled():
+        return compiled.is_wanted(backend)
+    traces_slowly = problem.yields_items or problem.components or problem.family is BARRON_LIKELIHOOD
+    if not (traces_slowly and inputs.target.is_cpu) or inputs.has_subclass() or problem.family.unsupported:
+        return False
+    return probes.surely(math.prod(problem.data_shape) >= LEAST_FOR_AN_OPERATOR)
 
 
 def _unsupported(family: Family, backend: str) -> str:

@@ -70,6 +70,19 @@ def quantile_huber(y_pred: Tensor, target: Tensor, mean: Mean, q: Value, delta: 
     return mean(F.huber_loss(y_pred, target, reduction="none", delta=delta).mul_(sides))
 
 
+def tail_by_topk(losses: Tensor, alpha: float) -> Tensor:
+    """CVaR along the last axis."""
+    return losses.topk(math.ceil(alpha * losses.shape[-1]), sorted=False).values.mean(-1)
+
+
+def tail_by_kthvalue(losses: Tensor, alpha: float) -> Tensor:
+    """Rockafellar and Uryasev's form: the threshold, plus the mean excess over it."""
+    n = losses.shape[-1]
+    k = math.ceil(alpha * n)
+    threshold = losses.detach().kthvalue(n - k + 1, keepdim=True).values
+    return threshold[..., 0] + (losses - threshold).clamp(min=0).sum(-1) / k
+
+
 # By family. Each takes y_pred, target, a Mean and the family's parameters.
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "mse": lambda y_pred, target, mean: mean(squares(y_pred, target)),

@@ -1,6 +1,6 @@
 """Calls on one process's ordinary tensors, along the route that `dispatch` finds. The other features build on these.
 
-Each has a twin, `..._in_graph`, which an operator runs when the call has been compiled with backend="triton".
+Each has a twin, `..._in_graph`, which an operator runs when the call has been compiled and keeps its engine.
 """
 
 from collections.abc import Callable
@@ -55,8 +55,8 @@ def loss(
     """A loss of ordinary tensors, on one process. Inside a compiled graph's operator, `apply` is the operator's."""
     plan = dispatch.route(family, inputs, reduction, dim, backend)
     if isinstance(plan, Problem):
-        if compiled.is_wanted(backend):
-            options = reduction, plan.axes or None
+        if dispatch.stays_an_operator(plan, inputs, backend):
+            options = reduction, plan.axes or None, backend
             (result,) = compiled.call("loss", family, inputs, options, compiled.result_of(plan, inputs))
             return with_denominator_gradient(result, inputs, plan.dtype)
         with dispatch.shown(plan, inputs, backend):
@@ -81,10 +81,12 @@ def with_denominator_gradient(result: Tensor, inputs: Inputs, dtype: torch.dtype
 
 
 @compiled.operation("loss")
-def _loss_in_graph(family: Family, inputs: Inputs, hint: Hint, apply: Apply, reduction: str, dim: Dim) -> Tensor:
+def _loss_in_graph(
+    family: Family, inputs: Inputs, hint: Hint, apply: Apply, reduction: str, dim: Dim, backend: str
+) -> Tensor:
     if isinstance(inputs.normalize, Tensor):
         inputs.normalize = inputs.normalize.detach()
-    return loss(family, inputs, reduction, dim, "triton", hint, partial(apply, autograd.Loss))
+    return loss(family, inputs, reduction, dim, backend, hint, partial(apply, autograd.Loss))
 
 
 def loss_and_samples(
@@ -99,9 +101,9 @@ def loss_and_samples(
     inputs = replace(inputs, wants_samples=True)
     plan = dispatch.route(family, inputs, reduction, None, backend)
     problem = plan if isinstance(plan, Problem) else plan.problem
-    if compiled.is_wanted(backend):
+    if dispatch.stays_an_operator(problem, inputs, backend):
         results = compiled.result_of(problem, inputs), Result(problem.shape[:1], problem.dtype)
-        result, samples = compiled.call("loss_and_samples", family, inputs, (reduction,), *results)
+        result, samples = compiled.call("loss_and_samples", family, inputs, (reduction, backend), *results)
         return with_denominator_gradient(result, inputs, problem.dtype), samples.detach()
     with dispatch.shown(plan, inputs, backend):
         if isinstance(plan, Problem):
@@ -119,11 +121,11 @@ def loss_and_samples(
 
 @compiled.operation("loss_and_samples")
 def _samples_in_graph(
-    family: Family, inputs: Inputs, hint: Hint, apply: Apply, reduction: str
+    family: Family, inputs: Inputs, hint: Hint, apply: Apply, reduction: str, backend: str
 ) -> tuple[Tensor, Tensor]:
     if isinstance(inputs.normalize, Tensor):
         inputs.normalize = inputs.normalize.detach()
-    return loss_and_samples(family, inputs, reduction, "triton", hint, partial(apply, autograd.Loss))
+    return loss_and_samples(family, inputs, reduction, backend, hint, partial(apply, autograd.Loss))
 
 
 def psi(family: Family, inputs: Inputs, backend: str) -> Tensor:

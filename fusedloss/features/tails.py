@@ -44,9 +44,9 @@ def solve(
     problem = found if isinstance(found, Problem) else found.problem
     if isinstance(found, Problem) and problem.window == "median" and not groups and scale.is_compiled(inputs, backend):
         value = scale.in_graph(inputs, request.within, backend)
-    elif isinstance(found, Problem) and compiled.is_wanted(backend):
+    elif isinstance(found, Problem) and not groups and dispatch.stays_an_operator(found, inputs, backend):
         fractions, integers = taken_apart(request.window)
-        options = tuple(integers), request.averaged, request.within
+        options = tuple(integers), request.averaged, request.within, backend
         result = Result(problem.row_extent if problem.row_axes else (), problem.dtype)
         # The fractions travel behind the family's parameters.
         extended = replace(inputs, parameters=(*inputs.parameters, *fractions))
@@ -72,12 +72,13 @@ def _of_rows_in_graph(
     integers: tuple[int, ...],
     averaged: tuple[int, ...] | None,
     within: tuple[int, ...] | None,
+    backend: str,
 ) -> Tensor:
     own = len(family.parameters)
     window = put_together(cast(tuple[Operand, ...], inputs.parameters[own:]), integers)
     inputs = replace(inputs, parameters=inputs.parameters[:own])
-    found = dispatch.route(family, inputs, *Request(window, averaged, within).posed("triton"))
-    return _of_rows(found, inputs, window, "triton", (), partial(apply, Tail))
+    found = dispatch.route(family, inputs, *Request(window, averaged, within).posed(backend))
+    return _of_rows(found, inputs, window, backend, (), partial(apply, Tail))
 
 
 def name_of(problem: Problem) -> str:
@@ -104,7 +105,8 @@ def _of_rows(
         return reference_tails.value(found, reference.loss(found, inputs), inputs.mask, rank)
     assert isinstance(found, TailPlan)
     operands = found.operands(inputs)
-    if found.engine is CpuSweep and not groups:
+    # The shortcut relies on torch's autograd, which does not see into a compiled graph's operator.
+    if found.engine is CpuSweep and not groups and apply is apply_tail:
         value = short.kept(found.problem, operands, window)
         if value is not None:
             return value

@@ -1,6 +1,5 @@
 """CVaR of given losses, and `CVaRLoss` over elements and over samples."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,7 +10,7 @@ from torch import Tensor
 import fusedloss
 
 from .. import targets, tuned
-from ..cases import BOTH, Case, Scale, cross, powers
+from ..cases import BOTH, COMPILED, Case, Scale, cross, powers
 from ..contests import Contest, Loss, draw_inputs, require_selection
 from ..targets import Lead, Target
 from ..topic import Topic
@@ -20,25 +19,14 @@ LOSSES = ("cvar", "cvar_elements", "cvar_samples")
 TAIL = 0.05
 
 
-def _by_topk(losses: Tensor) -> Tensor:
-    return losses.topk(math.ceil(TAIL * len(losses)), sorted=False).values.mean()
-
-
-def _by_kthvalue(losses: Tensor) -> Tensor:
-    """Rockafellar and Uryasev's form: the threshold, plus the mean excess over it."""
-    k = math.ceil(TAIL * len(losses))
-    threshold = losses.detach().kthvalue(len(losses) - k + 1).values
-    return threshold + (losses - threshold).clamp(min=0).sum() / k
-
-
 def _contest(case: Case, device: torch.device) -> Contest:
     require_selection(device)
     over = "sample" if case.loss == "cvar_samples" else "element"
     y_pred, target, _ = draw_inputs(case, device, (128, case.elements // 128) if over == "sample" else ())
+    tails: dict[str, Loss] = {"eager/topk": partial(tuned.tail_by_topk, alpha=TAIL)}
     # On a GPU kthvalue gives a row to one block of threads. In half precision many items tie at the threshold.
-    tails = {"eager/topk": _by_topk} | (
-        {"eager/kthvalue": _by_kthvalue} if y_pred.is_cpu and case.dtype == "float32" else {}
-    )
+    if y_pred.is_cpu and case.dtype == "float32":
+        tails["eager/kthvalue"] = partial(tuned.tail_by_kthvalue, alpha=TAIL)
     if case.loss == "cvar":
         ours = partial(fusedloss.functional.cvar, alpha=TAIL, backend=case.backend)
         return Contest((y_pred,), {"ours": ours, **tails}, (y_pred,))
@@ -63,6 +51,7 @@ def _default(scale: Scale) -> Iterator[Case]:
 def _full(scale: Scale) -> Iterator[Case]:
     yield from cross(LOSSES, scale.smaller, upstream=["one", "forward"])
     yield from cross(LOSSES, [scale.headline], BOTH, upstream=["one", "forward"])
+    yield from cross(LOSSES, [scale.headline], COMPILED, way=["compiled"])
     yield from cross(["cvar"], [scale.variants], dtype=["bfloat16"])
     yield from cross(["cvar"], [scale.uncached, 10 * scale.uncached, *powers(*range(8, 29))])
 

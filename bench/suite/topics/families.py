@@ -127,7 +127,7 @@ def _default(scale: Scale) -> Iterator[Case]:
     headline, variants = [scale.headline], [scale.variants]
     yield from cross([*ROBUST, "mse", "huber", "masked"], headline, BOTH)
     yield from cross(ROBUST, headline, ("textbook",))
-    yield from cross(FAMILIES, headline)
+    yield from cross([*FAMILIES, "masked_cauchy"], headline)
     # On the CPU the target is for every family. A GPU's time is too short for so many compiles.
     traced = [*FAMILIES, *MASKED] if scale.kind == "cpu" else ["pseudo_huber", "barron", "masked"]
     yield from cross(traced, headline, COMPILED, way=["compiled"])
@@ -151,6 +151,7 @@ def _full(scale: Scale) -> Iterator[Case]:
     losses, sizes = [*FAMILIES, "masked"], [scale.smaller[0], scale.variants]
     yield from cross(losses, scale.smaller, upstream=both)
     yield from cross(losses, headline, BOTH, upstream=both)
+    yield from cross(MASKED, headline)
     yield from cross([*FAMILIES, *MASKED], headline, COMPILED, way=["compiled"])
     yield from cross(FAMILIES, headline, BOTH, dtype=HALVES, upstream=["steady", "forward"])
     yield from cross(["masked"], variants, dtype=["bfloat16"])

@@ -10,7 +10,7 @@ from torch import Tensor
 import fusedloss
 
 from .. import targets, tuned
-from ..cases import BOTH, Case, Scale, cross
+from ..cases import BOTH, COMPILED, Case, Scale, cross
 from ..contests import Contest, draw_inputs
 from ..targets import Lead
 from ..topic import Topic
@@ -68,6 +68,7 @@ def _default(scale: Scale) -> Iterator[Case]:
 def _full(scale: Scale) -> Iterator[Case]:
     yield from cross(VECTORS, [scale.headline], BOTH, dtype=["float32", "bfloat16"])
     yield from cross(VECTORS, scale.smaller)
+    yield from cross(VECTORS, [scale.headline], COMPILED, way=["compiled"])
 
 
 TOPIC = Topic(

@@ -11,7 +11,7 @@ from torch import Tensor
 import fusedloss
 from fusedloss import functional
 
-from .. import targets
+from .. import targets, tuned
 from ..cases import Case, Scale, cross
 from ..contests import Contest, Loss, draw_inputs, require_selection
 from ..targets import Lead, Target
@@ -46,17 +46,6 @@ def _trimmed_by_sort(losses: Tensor) -> Tensor:
     return losses.sort().values[..., : n - math.floor(TRIM * n)].mean(-1)
 
 
-def _tail_by_topk(losses: Tensor) -> Tensor:
-    return losses.topk(math.ceil(TAIL * losses.shape[-1]), sorted=False).values.mean(-1)
-
-
-def _tail_by_kthvalue(losses: Tensor) -> Tensor:
-    n = losses.shape[-1]
-    k = math.ceil(TAIL * n)
-    low = losses.detach().kthvalue(n - k + 1, keepdim=True).values
-    return low[..., 0] + (losses - low).clamp(min=0).sum(-1) / k
-
-
 def _forms(case: Case, device: torch.device, **forms: Loss) -> dict[str, Loss]:
     """Those that have a chance: a CPU sorts long rows slowly, and a GPU's kthvalue gives a row to one block."""
     length = _shape(case)[-1]
@@ -76,7 +65,8 @@ def _tails(case: Case, device: torch.device) -> Contest:
     require_selection(device)
     losses = draw_inputs(case, device, _shape(case))[0]
     ours = partial(functional.cvar, alpha=TAIL, dim=-1, backend=case.backend)
-    rivals = _forms(case, device, topk=_tail_by_topk, kthvalue=_tail_by_kthvalue)
+    by_topk, by_kthvalue = partial(tuned.tail_by_topk, alpha=TAIL), partial(tuned.tail_by_kthvalue, alpha=TAIL)
+    rivals = _forms(case, device, topk=by_topk, kthvalue=by_kthvalue)
     return Contest((losses,), {"ours": ours, **rivals}, (losses,))
 
 
