@@ -292,3 +292,15 @@ def test_a_compiled_graph_keeps_no_mask_for_backward():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         compiled(y_pred.requires_grad_())
     assert {x.dtype for x in saved if x.numel() >= 64} == {torch.float32}
+
+
+@pytest.mark.parametrize("normalize", ["weights", "valid"])
+@pytest.mark.parametrize("mask_dtype", [torch.uint8, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_masks_and_weights_of_other_dtypes_compile(dtype, mask_dtype, normalize):
+    y_pred, target, mask, weights = batch(5)
+    mask = mask.to(mask_dtype) * (255 if mask_dtype == torch.uint8 else 1e-300)
+    inputs = y_pred.to(dtype), target.to(dtype), mask, weights.double()
+    loss = fusedloss.CauchyLoss(normalize=normalize)
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(outcome(compiled, *inputs), outcome(loss, *inputs))

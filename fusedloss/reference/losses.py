@@ -64,13 +64,13 @@ _PRODUCT = Family(_product, lambda kernels: None, (Parameter("terms", "a number"
 
 
 def _weighted(problem: Problem, weights: Tensor | None, given: Tensor | None, terms: Tensor) -> Tensor:
-    """`given` is the same as `weights`, except that it may hold anything where an element is dropped."""
-    if weights is None or given is None:
+    """`given` is None, or the same as `weights` except that it may hold anything where an element is dropped."""
+    if weights is None:
         return terms
     if problem.yields_items:
         # Where a dropped item has an infinite factor, autograd would give the other one a gradient of 0 · inf.
         return analytic.rho(_PRODUCT, weights, [terms], in_tail=True)
-    if probes.is_only_compiled() and not weights.requires_grad:
+    if given is not None and probes.is_only_compiled() and not weights.requires_grad:
         return analytic.Weighted.apply(terms, weights, given)
     return weights * terms
 
@@ -128,7 +128,7 @@ def loss(problem: Problem, inputs: Inputs) -> Tensor:
         # Products and quotients of float32 numbers all fit in float64. With no wider dtype, the weights are scaled.
         weights = torch.where(kept, weights, 0).to(wide)
         if weights_dtype == wide and problem.normalize == "weights":
-            given = weights = weights / exponent_above(_sum(problem, weights.detach().abs())).exp2()
+            weights, given = weights / exponent_above(_sum(problem, weights.detach().abs())).exp2(), None
 
     denominator = None
     counted = weights if problem.normalize == "weights" else unmasked if problem.normalize == "valid" else None
