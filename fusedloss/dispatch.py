@@ -12,6 +12,7 @@ from . import selection
 from .core import probes, watch
 from .core.hints import Hint
 from .core.types import Dim
+from .cpu.blocks import SHORT_ROW
 from .cpu.sweep import Sweep as CpuSweep
 from .families import BARRON_LIKELIHOOD, Family
 from .fused import compiled, shelf
@@ -64,15 +65,27 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
 def stays_an_operator(problem: Problem, inputs: Inputs, backend: str) -> bool:
     """Whether a call is being compiled, and an engine is to run it from the graph in place of traced formulas.
 
-    The kernels do that when they are asked for. The CPU engine does it for the large calls that Inductor's loops take
-    several times as long over: those that rank, those on vectors, and the adaptive loss.
+    The kernels do that when they are asked for, and the CPU engine for the large calls that it is faster at.
     """
     if backend != "auto" or not probes.is_only_compiled():
         return compiled.is_wanted(backend)
-    traces_slowly = problem.yields_items or problem.components or problem.family is BARRON_LIKELIHOOD
-    if not (traces_slowly and inputs.target.is_cpu) or inputs.has_subclass() or problem.family.unsupported:
+    if not inputs.target.is_cpu or inputs.has_subclass() or problem.family.unsupported:
         return False
-    return probes.surely(math.prod(problem.data_shape) >= LEAST_FOR_AN_OPERATOR)
+    return _traces_slowly(problem, inputs) and probes.surely(math.prod(problem.data_shape) >= LEAST_FOR_AN_OPERATOR)
+
+
+def _traces_slowly(problem: Problem, inputs: Inputs) -> bool:
+    """The calls that Inductor's CPU loops typically take two to seven times as long over as the engine does."""
+    if problem.yields_items or problem.components or problem.family is BARRON_LIKELIHOOD:
+        return True
+    mask, weights = inputs.mask, inputs.weights
+    if weights is not None and weights.requires_grad:
+        return True
+    if problem.dtype == torch.float64 and (mask is not None or weights is not None):
+        return True
+    # It does not vectorise short rows, unless it can join them because nothing is broadcast.
+    has_short_rows = len(problem.shape) > 1 and probes.is_static_below(problem.shape[-1], SHORT_ROW)
+    return has_short_rows and any(x.dim() and not probes.same_shape(x.shape, problem.shape) for x in inputs.tensors())
 
 
 def _unsupported(family: Family, backend: str) -> str:

@@ -60,8 +60,20 @@ def test_a_tail_that_an_eager_call_would_shortcut_keeps_its_gradient(monkeypatch
     torch.testing.assert_close((value, gradient), (torch.tensor(4.0), torch.tensor([0, 0.15, 0.15, 0])))
 
 
-@pytest.mark.parametrize("loss", [fusedloss.CauchyLoss(), fusedloss.CVaRLoss(0.2, backend="torch")], ids=str)
-def test_other_large_calls_are_traced(loss):
-    counter = CompileCounterWithBackend("eager")
-    torch.compile(loss, backend=counter, fullgraph=True)(*batch(ROWS))
-    assert not calls_the_engine(counter)
+@pytest.mark.parametrize(
+    ("call", "is_traced"),
+    [
+        (lambda y, t, m, w: functional.cauchy_loss(y, t, mask=m), True),
+        (lambda y, t, m, w: functional.cauchy_loss(y.T, t.T, mask=m.T, weights=w[:6]), True),
+        (lambda y, t, m, w: functional.cvar(y, 0.2, m, backend="torch"), True),
+        (lambda y, t, m, w: functional.cauchy_loss(y, t, mask=m, weights=w), False),
+        (lambda y, t, m, w: functional.cauchy_loss(y.double(), t.double(), mask=m), False),
+        (lambda y, t, m, w: functional.cauchy_loss(y, t, mask=m, weights=y.sigmoid()), False),
+    ],
+    ids=["dense", "long rows", "the reference", "short rows", "float64", "learned weights"],
+)
+def test_which_large_calls_are_traced(call, is_traced):
+    counter, inputs = CompileCounterWithBackend("aot_eager"), batch(ROWS)
+    found = outcome(torch.compile(call, backend=counter, fullgraph=True), *inputs)
+    torch.testing.assert_close(found, outcome(call, *inputs), rtol=1e-5, atol=1e-11)
+    assert calls_the_engine(counter) != is_traced

@@ -73,6 +73,11 @@ def surely(condition: bool) -> bool:
     return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
 
 
+def is_static_below(size: int, limit: int) -> bool:
+    """Whether a compiler knows this of a size already. Unlike `surely`, asking never makes it compile again."""
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(size < limit)
+
+
 def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
     return len(first) == len(second) and all(surely(a == b) for a, b in zip(first, second, strict=True))
 

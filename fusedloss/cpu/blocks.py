@@ -15,6 +15,8 @@ from ..core.types import Shape
 # Bytes in one temporary of a block. Smaller blocks spend their time in Python and on waking threads, and larger ones
 # fall out of the cache.
 BLOCK_BYTES = 2**20
+# torch's loops are several times slower along rows that are shorter than this.
+SHORT_ROW = 16
 Index = tuple[slice | Tensor, ...]
 
 _HUGE_PAGE = 2**21

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,12 +22,11 @@ from .weighing import LARGEST, Weighing, both, is_finite
 
 # Each quantity's terms, or partial sums of them. A total that has been taken already is a float.
 Found = dict[Quantity, Operand]
+_Operand = TypeVar("_Operand", bound=Operand | None)
 
 _NO_REDUCTION = 0
 # The quantities that are made of ρ.
 _VALUES = "loss", "items"
-# torch's loops are several times slower along rows that are shorter than this.
-_SHORT_ROW = 16
 
 
 def block_cut(cut: Tensor, job: Job) -> Cut:
@@ -80,7 +80,9 @@ class Terms:
         self.screens = any(isinstance(x, Tensor) for x in operands.parameters)
         self.operator = job.family.operator if not careful and _suits_an_operator(job, operands) else None
         fastest = next((axis for axis in reversed(job.memory_order(operands)) if job.shape[axis] > 1), None)
-        self.short_axis = fastest if is_large and fastest is not None and job.shape[fastest] < _SHORT_ROW else None
+        self.short_axis = (
+            fastest if is_large and fastest is not None and job.shape[fastest] < blocks.SHORT_ROW else None
+        )
 
     def __call__(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Found:
         """An output that has an entry in `into` is written there."""
@@ -130,7 +132,7 @@ class Terms:
             # Given residuals are compared with 0. Each of these losses is symmetric.
             first, second = second, constant(0.0, second.dtype).expand_as(second)
         found, arguments = Found(), (first, second, _NO_REDUCTION, *block.parameters)
-        is_clean = False
+        weight, gain, is_clean = self._along_rows(weight, first), self._along_rows(gain, first), False
         for output in outputs:
             quantity = output.quantity
             out = into.get(quantity)
@@ -173,8 +175,7 @@ class Terms:
         """If the weights are `extreme`, they are divided by the denominator, and `factor` has not been."""
         job, block, weight = self.job, weighing.block, weighing.weight
         r, vectors = self._residuals(weighing)
-        if weight is not None and self.short_axis is not None:
-            weight = self._along_rows(weight, r)
+        weight = self._along_rows(weight, r)
         # An element is kept where this is not 0.
         kept = both(weight if weight is None or weight.dtype == r.dtype else flags(weight, r.dtype), live)
         if self.of_weights:
@@ -226,19 +227,19 @@ class Terms:
         vectors = Residuals(y_pred, target, weighing.unmasked)
         return vectors.norm, vectors
 
-    def _along_rows(self, x: Tensor, r: Tensor) -> Tensor:
+    def _along_rows(self, x: _Operand, like: Tensor) -> _Operand | Tensor:
         """An operand with one value for each short row is spread out once, which makes each use of it fast."""
-        assert self.short_axis is not None
-        is_by_row = x.numel() * _SHORT_ROW > r.numel() and x.dim() and x.shape[self.short_axis] == 1
-        return torch.empty_like(r, dtype=x.dtype).copy_(x) if is_by_row else x
+        if self.short_axis is None or not isinstance(x, Tensor) or not x.dim():
+            return x
+        is_by_row = x.shape[self.short_axis] == 1 and x.numel() * blocks.SHORT_ROW > like.numel()
+        return torch.empty_like(like, dtype=x.dtype).copy_(x) if is_by_row else x
 
     def _curve(self, r: Tensor, parameters: Sequence[Operand], kept: Tensor | None) -> Curve:
         """The formula's results, which are finite at each dropped element, so that it can be multiplied by 0."""
         family = self.job.family
         if self.screens:
             r, parameters = family.screen(r, parameters, IN_BLOCK)
-            if self.short_axis is not None:
-                parameters = [self._along_rows(x, r) if isinstance(x, Tensor) else x for x in parameters]
+            parameters = [self._along_rows(x, r) for x in parameters]
         if kept is None or family is ONE:
             return family.formula(r, *parameters, IN_BLOCK)
         if family.finite_at_zero:
