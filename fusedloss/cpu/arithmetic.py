@@ -34,7 +34,8 @@ def gate(x: Tensor, kept: Tensor) -> Tensor:
 @functools.lru_cache(maxsize=256)
 def constant(number: float, dtype: torch.dtype) -> Tensor:
     """A number as a tensor, which must not be written to. Making one takes as long as a small operation."""
-    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+    # The cache takes -0 for 0, so both must give the same.
+    return torch.scalar_tensor(number + 0.0, dtype=dtype, device="cpu")
 
 
 class BlockArithmetic(Arithmetic):

@@ -80,9 +80,8 @@ class Terms:
         self.screens = any(isinstance(x, Tensor) for x in operands.parameters)
         self.operator = job.family.operator if not careful and _suits_an_operator(job, operands) else None
         fastest = next((axis for axis in reversed(job.memory_order(operands)) if job.shape[axis] > 1), None)
-        self.short_axis = (
-            fastest if is_large and fastest is not None and job.shape[fastest] < blocks.SHORT_ROW else None
-        )
+        has_short_rows = is_large and fastest is not None and job.shape[fastest] < blocks.SHORT_ROW
+        self.short_axis = fastest if has_short_rows else None
 
     def __call__(self, block: Operands, outputs: Sequence[Output], predicted: float, into: Results) -> Found:
         """An output that has an entry in `into` is written there."""
@@ -175,15 +174,11 @@ class Terms:
         """If the weights are `extreme`, they are divided by the denominator, and `factor` has not been."""
         job, block, weight = self.job, weighing.block, weighing.weight
         r, vectors = self._residuals(weighing)
+        if self.of_weights:
+            return {"weights": _deliver(self._of_weights(r, weighing, factor, live, extreme), into.get("weights"))}
         weight = self._along_rows(weight, r)
         # An element is kept where this is not 0.
         kept = both(weight if weight is None or weight.dtype == r.dtype else flags(weight, r.dtype), live)
-        if self.of_weights:
-            rho, live = self._curve(r, block.parameters, None)[0](), both(live, weighing.unmasked)
-            counted = (kept != 0) | (rho.isfinite() if live is None else rho.isfinite() & (live != 0))
-            excess = rho if block.mean is None else rho - block.mean
-            term = torch.where(counted, (weighing.over(excess) if extreme else excess) * factor, 0)
-            return {"weights": _deliver(term, into.get("weights"))}
 
         found: Found = {}
         if block.slopes is not None:
@@ -217,7 +212,7 @@ class Terms:
         return found
 
     def _residuals(self, weighing: Weighing) -> tuple[Tensor, Residuals | None]:
-        """They, and the vectors whose norms they are. Where forward has left the slopes, those stand in for them."""
+        """The residuals, and the vectors whose norms they are. Slopes that forward left stand in for them."""
         y_pred, target, slopes = weighing.block.y_pred, weighing.block.target, weighing.block.slopes
         assert target is not None
         if slopes is not None or y_pred is None:
@@ -257,6 +252,16 @@ class Terms:
         if kept is not None and kept is not weighing.unmasked and (kept.numel() == r.numel() or not kept.all()):
             curve = _gated(curve, kept)
         return curve, found
+
+    def _of_weights(self, r: Tensor, weighing: Weighing, factor: Operand, live: Tensor | None, extreme: bool) -> Tensor:
+        """The weights' gradient. An element of weight 0 has one too, if its ρ is finite."""
+        block, counted = weighing.block, both(live, weighing.unmasked)
+        rho = self._curve(r, block.parameters, counted)[0]()
+        if not is_finite(rho):
+            counted = both(flags((weighing.weight != 0) | rho.isfinite(), r.dtype), counted)
+        excess = rho if block.mean is None else rho - block.mean
+        term = (weighing.over(excess) if extreme else excess) * factor
+        return term if counted is None else gate(term, counted)
 
     def _of_samples(self, rho: Tensor, unmasked: Tensor | None) -> Found:
         """The terms of the samples and, with a mask, of their counts, which are summed at the mask's own size."""
