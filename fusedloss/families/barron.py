@@ -183,7 +183,7 @@ def _gentle_slope(a: Operand, log: Tensor, ops: Arithmetic) -> tuple[Tensor, Ten
     # Where a is below this floor, t is small and kappa is not used.
     kappa = quarter_b / at_least(a * a, 1e-8)
     line = ops.blend(near, small, ops.multiply_add(t, kappa, -(1 + a) * kappa))
-    constant = (1 - near) * ((1 + a) * kappa)
+    constant = (near - 1) * (-(1 + a) * kappa)
     return line, ops.multiply_add(ops.expm1(log * (a - 1)), -0.5, constant)
 
 

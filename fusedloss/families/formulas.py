@@ -3,7 +3,7 @@
 Each has a twin of the same name in `kernels/formulas.py`. `ops` does the operations whose best form differs between the
 reference and the CPU engine. A NaN residual must make every result NaN, and an infinite one must give the limit.
 Autograd never differentiates ρ, but it does differentiate the rest, so those must be written smoothly through r = 0:
-no `abs` times `sign`.
+no `abs` times `sign`. `torch.compile` cannot subtract a tensor subclass from a number, or divide a number by one.
 """
 
 import math
@@ -104,7 +104,7 @@ def cauchy(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
     def d_c() -> Tensor:
         # y² can underflow, and y/c overflow, where the result does neither.
         root = held / c * (2 / c) ** 0.5
-        slope = root / (-1 - square) * root
+        slope = -root / (1 + square) * root
         return slope if far is None else torch.where(far, as_tensor(r, -2 / c), slope)
 
     return lambda: log1p_square(r, c, 1.0, square, far), psi, d_c
@@ -115,7 +115,7 @@ def tukey_biweight(r: Tensor, c: Operand, ops: Arithmetic) -> Curve:
     clipped = ops.clip(r, c)
     # Near either threshold one of v's factors is small, and its subtraction is exact. Halved, neither overflows.
     if is_tame(c):
-        v = ops.product(c - clipped, c + clipped, 1 / c**2)
+        v = ops.product(clipped - c, clipped + c, -1 / c**2)
     else:
         v = (ops.multiply_add(clipped, -0.5, c / 2) / (c / 2)) * (ops.multiply_add(clipped, 0.5, c / 2) / (c / 2))
     damped = clipped * v
@@ -168,7 +168,7 @@ def charbonnier(r: Tensor, eps: Operand, ops: Arithmetic) -> Curve:
     cosine = ops.multiply_add(y, y, 1.0).rsqrt()
 
     def rho() -> Tensor:
-        return torch.maximum(r.abs(), eps / cosine)
+        return torch.maximum(r.abs(), as_tensor(r, eps) / cosine)
 
     return rho, lambda: y * cosine, lambda: torch.where(y.abs() == FAR, eps / rho(), cosine)
 

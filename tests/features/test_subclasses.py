@@ -8,6 +8,8 @@ import fusedloss
 from bench.analysis import traffic
 from fusedloss import functional
 
+from ..families import module, names, usual
+
 pytestmark = pytest.mark.usefixtures("device")
 
 
@@ -107,3 +109,15 @@ def test_a_metatensor_moves_12_bytes():
     fusedloss.dispatch.forget()
     found = traffic.count(lambda: functional.huber_loss(MetaTensor(y_pred), target, backend="triton").backward())
     assert found.requested / 2**14 == pytest.approx(12, abs=0.1)
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_every_family_compiles_whole_on_a_subclass(family, learns):
+    torch.compiler.reset()
+    values = [torch.nn.Parameter(torch.tensor(x)) if learns else x for x in usual(family)]
+    loss = module(family, **dict(zip(names(family), values, strict=True)))
+    y_pred, target = torch.randn(6, 5, requires_grad=True), torch.randn(6, 5)
+    found = torch.compile(loss, backend="eager", fullgraph=True)(y_pred.as_subclass(Marked), target.as_subclass(Marked))
+    assert type(found) is Marked
+    results = [(x, *torch.autograd.grad(x, [y_pred, *loss.parameters()])) for x in (found, loss(y_pred, target))]
+    torch.testing.assert_close(*results)
