@@ -57,6 +57,14 @@ def test_an_infinite_upstream_gradient_leaves_dropped_elements_at_0(backend):
     assert y_pred.grad.tolist() == [INF, 0, 0]
 
 
+@pytest.mark.parametrize("learns_weights", [False, True])
+def test_an_infinite_upstream_gradient_leaves_a_dropped_row_s_sums_at_0(learns_weights, backend):
+    y_pred, c = torch.zeros(3, 1, requires_grad=True), torch.ones(3, 1, requires_grad=True)
+    options = {"mask": torch.tensor([1, 0, 1]), "weights": torch.tensor([1.0, 1, 0], requires_grad=learns_weights)}
+    loss("cauchy", y_pred, torch.ones(3, 4), c, **options, backend=backend).backward(torch.tensor(INF))
+    assert y_pred.grad.flatten().tolist() == c.grad.flatten().tolist() == [-INF, 0, 0]
+
+
 @pytest.mark.parametrize(("reduction", "expected"), [("sum", [4, 9, 0, 0, 0]), ("mean", [0, 2.5, 0, 0, 0])])
 def test_the_gradient_of_a_zero_weight(reduction, expected, backend):
     weights = torch.tensor([2.0, 0, 0, 0, 1], requires_grad=True)

@@ -253,6 +253,7 @@ class TotalPlan(Plan):
         elif groups:
             summed += groups.pop(next(iter(groups)))
         self._summed = [gradient.quantity for gradient in summed]
+        self._drops = inputs.mask is not None or inputs.weights is not None or self.problem.normalize == "given"
         outputs = outputs + [gradient._replace(dtype=self.problem.dtype) for gradient in summed]
         self._forward = self._job(outputs)
         self._predicting = self._job(outputs + elementwise, predicts=True) if elementwise else None
@@ -293,10 +294,15 @@ class TotalPlan(Plan):
             gradients = self.sweep(self._predicting, operands).settle(operands, upstream, early)
             operands.mean = mean
         for i, name in enumerate(self._summed):
-            gradients[name] = sums[i] * upstream
+            gradients[name] = _times_upstream(sums[i], upstream) if self._drops else sums[i] * upstream
         if self._unfinished:
             self._finished(gradients)
         return gradients | super().backward(operands, upstream, (), None) if self._backward else gradients
+
+
+def _times_upstream(gradient: Tensor, upstream: Tensor) -> Tensor:
+    """A sum of dropped elements stays 0, even if the upstream gradient is not finite."""
+    return torch.where(gradient == 0, gradient, gradient * upstream)
 
 
 def _whole_samples(means: Tensor, counts: Tensor | None) -> Tensor:

@@ -83,6 +83,8 @@ def _parts(
         if spare is not None:
             value = torch.where(spare & ~value.isfinite(), 0, value)
         if factor is not None:
+            if spare is not None:
+                factor = torch.where(spare & ~factor.isfinite(), 0, factor)
             if rule.in_tail:
                 value = torch.where((factor == 0) & ~value.isfinite(), 0, value)
             value = factor * value
