@@ -76,7 +76,8 @@ def stays_an_operator(problem: Problem, inputs: Inputs, backend: str) -> bool:
 
 def _traces_slowly(problem: Problem, inputs: Inputs) -> bool:
     """The calls that Inductor's CPU loops typically take two to seven times as long over as the engine does."""
-    if problem.yields_items or problem.components or problem.family is BARRON_LIKELIHOOD:
+    ranks_elements = problem.yields_items and problem.axes is None
+    if ranks_elements or problem.components or problem.family is BARRON_LIKELIHOOD:
         return True
     mask, weights = inputs.mask, inputs.weights
     if weights is not None and weights.requires_grad:

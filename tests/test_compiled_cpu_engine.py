@@ -11,6 +11,7 @@ from .test_compile import batch
 from .test_operators import assert_same_bits, outcome
 
 ROWS = dispatch.LEAST_FOR_AN_OPERATOR // 6 + 1
+WORST_SAMPLES = fusedloss.CVaRLoss(0.2)
 
 
 def norms_and_samples():
@@ -21,7 +22,7 @@ def norms_and_samples():
 LOSSES = {
     "adaptive": lambda: fusedloss.AdaptiveRobustLoss(shape=(1, 6)),
     "adaptive slices": lambda: fusedloss.AdaptiveRobustLoss(learn_alpha=False, learn_scale=False, dim=1),
-    "worst samples": lambda: fusedloss.CVaRLoss(0.2, "huber"),
+    "worst of each sample": lambda: fusedloss.CVaRLoss(0.2, "huber", over="within_sample"),
     "trimmed elements": lambda: fusedloss.TrimmedLoss(0.2, "cauchy", over="element"),
     "rows": lambda: lambda y_pred, target, mask, weights: functional.cvar(y_pred, 0.3, mask, dim=0),
     "norms and samples": norms_and_samples,
@@ -66,11 +67,12 @@ def test_a_tail_that_an_eager_call_would_shortcut_keeps_its_gradient(monkeypatch
         (lambda y, t, m, w: functional.cauchy_loss(y, t, mask=m), True),
         (lambda y, t, m, w: functional.cauchy_loss(y.T, t.T, mask=m.T, weights=w[:6]), True),
         (lambda y, t, m, w: functional.cvar(y, 0.2, m, backend="torch"), True),
+        (lambda y, t, m, w: WORST_SAMPLES(y, t, m), True),
         (lambda y, t, m, w: functional.cauchy_loss(y, t, mask=m, weights=w), False),
         (lambda y, t, m, w: functional.cauchy_loss(y.double(), t.double(), mask=m), False),
         (lambda y, t, m, w: functional.cauchy_loss(y, t, mask=m, weights=y.sigmoid()), False),
     ],
-    ids=["dense", "long rows", "the reference", "short rows", "float64", "learned weights"],
+    ids=["dense", "long rows", "the reference", "samples", "short rows", "float64", "learned weights"],
 )
 def test_which_large_calls_are_traced(call, is_traced):
     counter, inputs = CompileCounterWithBackend("aot_eager"), batch(ROWS)
