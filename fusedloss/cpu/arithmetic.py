@@ -26,7 +26,7 @@ def flags(x: Tensor, dtype: torch.dtype) -> Tensor:
 def gate(x: Tensor, kept: Tensor) -> Tensor:
     """0 where `kept` is 0, whatever `x` holds there, and else `x`. Where `kept` is NaN it may be either.
 
-    That is what this operator of torch's computes, and it is 20 times faster than `where`.
+    That is what this operator of torch's computes, and it is over ten times faster than `where`.
     """
     return _hardshrink_backward(x, kept, 0)
 

@@ -9,6 +9,11 @@ from torch import Tensor
 from ..core.types import Operand, Shape
 
 
+def is_finite(x: Operand) -> bool:
+    """False also for a tensor whose sum overflows."""
+    return math.isfinite(x.sum().item() if isinstance(x, Tensor) else x)
+
+
 def dense(x: Tensor) -> Tensor:
     """torch sums accurately along one stride. Across gaps or broadcast axes it adds one term after another."""
     return x if x.is_contiguous() else x.clone()
@@ -36,7 +41,7 @@ def summed_first(terms: Tensor, gain: Operand, extent: Shape) -> Tensor:
 def slice_sums(terms: Tensor, extent: Shape) -> Tensor:
     """`sum_to`, again in float64 if that overflows."""
     sums = sum_to(terms, extent)
-    return sums if math.isfinite(sums.sum().item()) else sum_to(terms.double(), extent)
+    return sums if is_finite(sums) else sum_to(terms.double(), extent)
 
 
 def sum_to(terms: Tensor, extent: Shape) -> Tensor:

@@ -17,7 +17,7 @@ from ..problem.inputs import extent_of
 from ..problem.jobs import Early, Job, Operands, Output, Quantity, Results
 from . import blocks
 from .arithmetic import IN_BLOCK
-from .sums import slice_sums, total
+from .sums import is_finite, slice_sums, total
 from .terms import Terms, block_cut
 
 # A total is a float, and any other sum a tensor with its output's extent.
@@ -205,14 +205,15 @@ class Sweep:
         return sums
 
     def _sum(self, output: Output, terms: Operand) -> Operand:
-        is_total = output.quantity in self.totals
-        return total(terms) if is_total or not isinstance(terms, Tensor) else slice_sums(terms, output.extent)
+        if isinstance(terms, Tensor) and output.quantity not in self.totals:
+            return slice_sums(terms, output.extent)
+        return total(terms)
 
     def _left_range(self, sums: Operand, denominator: Operand | None) -> bool:
         """Whether a sum of the loss may have overflowed, or lost digits to underflow."""
         if not isinstance(sums, Tensor):
             return not self.least_sum <= abs(sums) < math.inf and bool(denominator != 0)
-        if not math.isfinite(sums.sum().item()):
+        if not is_finite(sums):
             return True
         return self.least_sum > 0 and bool(((sums.abs() < self.least_sum) & (denominator != 0)).any())
 

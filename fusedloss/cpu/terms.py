@@ -16,9 +16,9 @@ from ..families.family import Curve, Operator
 from ..problem.jobs import NOT_GRADIENTS, Job, Operands, Output, Quantity, Results
 from . import blocks
 from .arithmetic import IN_BLOCK, constant, flags, gate
-from .sums import dense, sum_to, summed_first, total
+from .sums import dense, is_finite, sum_to, summed_first, total
 from .vectors import Residuals
-from .weighing import LARGEST, Weighing, both, is_finite
+from .weighing import LARGEST, Weighing, both
 
 # Each quantity's terms, or partial sums of them. A total that has been taken already is a float.
 Found = dict[Quantity, Operand]

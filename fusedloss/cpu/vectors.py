@@ -1,7 +1,5 @@
 """Vector residuals on a block: their norms, and the gradient along each."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from ..core.arithmetic import as_tensor
 from ..core.types import Operand
 from ..core.vectors import polar
 from .arithmetic import IN_BLOCK, gate
+from .sums import is_finite
 
 # Up to this many components are taken one at a time, if they lie apart or if they lie side by side. Taken together,
 # the first kind would move between the threads' caches, and the second would give torch very short inner loops.
@@ -85,7 +84,7 @@ class Residuals:
             factor = (psi * gain).div_(self._divisor)
         else:
             factor = torch.addcdiv(as_tensor(psi, 0.0), psi, self._divisor, value=gain)
-        if not math.isfinite(factor.sum().item()):
+        if not is_finite(factor):
             # The quotient may have overflowed. And an exact hit has no direction, while its slope need not be finite.
             if not self._are_directions:
                 self._normalize()

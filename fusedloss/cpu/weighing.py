@@ -18,11 +18,6 @@ def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return second if first is None else first if second is None else gate(first, second)
 
 
-def is_finite(x: Operand) -> bool:
-    """False also for a tensor whose sum overflows."""
-    return math.isfinite(x.sum().item() if isinstance(x, Tensor) else x)
-
-
 def _is_extreme(denominator: Operand | None, unit: float) -> bool:
     if isinstance(denominator, Tensor):
         return any(_is_extreme(x.item(), unit) for x in (denominator.abs() + (denominator == 0)).aminmax())
